@@ -1,0 +1,2 @@
+# Defaults for dataset_type=synthetic.
+steps: 10

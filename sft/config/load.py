@@ -1,0 +1,139 @@
+"""From a command line or keyword arguments to a checked `Config`."""
+
+import hashlib
+import os
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, get_args
+
+from pydantic import ValidationError
+from pydantic.fields import FieldInfo
+
+from sft.config.files import parse_yaml, read_yaml, shipped
+from sft.config.presets import presets
+from sft.config.schema import Config, LoraConfig
+from sft.errors import UserError, did_you_mean
+
+FIELDS: dict[str, FieldInfo] = {
+    **{key: field for key, field in Config.model_fields.items() if key != "lora"},
+    **{f"lora.{key}": field for key, field in LoraConfig.model_fields.items()},
+}
+ALIASES = {"model_name": "model"}
+# These differ between the processes of a job, or between attempts at it, without making it another run.
+PROCESS_KEYS = {"coordinator_address", "num_processes", "process_id", "jax_cache_dir", "data_cache_dir", "check_memory"}
+
+
+def parse_arguments(arguments: Sequence[str]) -> dict[str, Any]:
+    """The keys of `[file.yml] key=value ...`. The command line overrides the file, and a later key an earlier one."""
+    from_files, typed = {}, {}
+    for argument in arguments:
+        key, equals, value = argument.partition("=")
+        if equals and not key.startswith("-"):
+            typed |= flatten({key: value})
+        elif argument.lower().endswith((".yml", ".yaml")) and not equals:
+            from_files |= flatten(read_yaml(argument))
+            from_files.pop("format_version", None)  # A run's config.yml can be given too.
+        else:
+            example = f"{key.lstrip('-').replace('-', '_')}={value or '...'}" if key.startswith("-") else "steps=10"
+            raise UserError(f"Cannot read {argument!r}. Settings are written key=value, such as {example}")
+    return from_files | typed
+
+
+def flatten(keys: Mapping[str, Any]) -> dict[str, Any]:
+    """Writes `{"lora": {"lora_rank": 4}}` as `{"lora.lora_rank": 4}`, and aliases as the keys they stand for."""
+
+    def walk(prefix: str, mapping: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
+        for key, value in mapping.items():
+            if isinstance(value, Mapping) and prefix + key not in FIELDS:
+                yield from walk(f"{prefix}{key}.", value)
+            else:
+                yield ALIASES.get(prefix + key, prefix + key), value
+
+    return dict(walk("", keys))
+
+
+def load_config(keys: Mapping[str, Any]) -> Config:
+    """Checks `keys`, and fills in the defaults that depend on other keys."""
+    given = {key: _read_value(key, value) for key, value in flatten(keys).items()}
+    if not given.get("model"):
+        raise UserError(f"Set model= to a Hub id, a Hugging Face folder or a preset: {', '.join(presets())}.")
+    config = _validate(given)
+    defaults = _dependent_defaults(config, given)
+    config = _validate(given | {key: value for key, value in defaults.items() if given.get(key) is None})
+    _check_nothing_is_ignored(config)
+    return config if config.run_name else config.model_copy(update={"run_name": _default_run_name(config)})
+
+
+def _read_value(key: str, value: Any) -> Any:
+    if key not in FIELDS:
+        raise UserError(_unknown_key(key))
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if not isinstance(value, str):
+        return value
+    if value in ("", "null", "None", "~") and type(None) in get_args(FIELDS[key].annotation):
+        if key == "train_file" and not value:
+            # Most likely an unset shell variable; training on the demo instead would go unnoticed.
+            raise UserError("train_file is empty. Give a file, or leave the key out to train on the demo set.")
+        return None
+    if isinstance(FIELDS[key].default, tuple):
+        return parse_yaml(value if value.startswith("[") else f"[{value}]", key)
+    return value
+
+
+def _unknown_key(key: str) -> str:
+    if f"lora.{key}" in FIELDS:
+        return f"Unknown key {key}. Did you mean lora.{key}?"
+    maxtext = shipped("maxtext_keys")
+    if key in maxtext["advice"] or key in maxtext["others"].split():
+        return f"{key} is a MaxText key that this tool does not have. {maxtext['advice'].get(key, 'Leave it out.')}"
+    nearest = did_you_mean(key, [*FIELDS, *ALIASES])
+    return f"Unknown key {key}.{nearest} --help lists the keys."
+
+
+def _validate(flat: Mapping[str, Any]) -> Config:
+    nested = {key: value for key, value in flat.items() if not key.startswith("lora.")}
+    nested["lora"] = {key.removeprefix("lora."): value for key, value in flat.items() if key.startswith("lora.")}
+    try:
+        return Config.model_validate(nested)
+    except ValidationError as error:
+        first = error.errors()[0]
+        if not first["loc"]:
+            raise UserError(first["msg"].removeprefix("Value error, ")) from error
+        key = ".".join(map(str, first["loc"][: 2 if first["loc"][0] == "lora" else 1]))
+        raise UserError(f"{key}={flat[key]}: {first['msg']}. {FIELDS[key].description}") from error
+
+
+def _dependent_defaults(config: Config, given: Mapping[str, Any]) -> dict[str, Any]:
+    defaults: dict[str, Any] = {
+        "learning_rate": 2e-4 if config.lora.enable_lora else 2e-5,
+        "warmup_steps_fraction": 0.0 if config.lr_schedule_type == "constant" else 0.1,
+        "eval_interval": 100 if config.has_eval_data else -1,
+    }
+    if config.is_demo:
+        defaults |= shipped("recipes/demo")
+        if config.lora.enable_lora:
+            defaults |= shipped("recipes/demo-lora")
+    if config.dataset_type == "synthetic":
+        defaults |= shipped("recipes/synthetic")
+    if "num_epoch" in given:
+        defaults.pop("steps", None)
+    return defaults
+
+
+def _check_nothing_is_ignored(config: Config) -> None:
+    if config.evaluates and not (config.has_eval_data or config.is_demo or config.dataset_type == "synthetic"):
+        raise UserError(
+            f"eval_interval={config.eval_interval} needs eval data. Set eval_file or eval_holdout_fraction."
+        )
+    if config.target_eval_loss and not config.evaluates:
+        raise UserError("target_eval_loss needs eval. Set eval_file and a positive eval_interval.")
+
+
+def _default_run_name(config: Config) -> str:
+    data = Path(config.train_file or config.hf_path or ("demo" if config.is_demo else "synthetic")).stem
+    # Defaults are left out, so that a release that adds a key still finds the folder.
+    settings = config.model_dump_json(exclude_defaults=True, exclude={"base_output_directory", *PROCESS_KEYS})
+    name = f"{Path(config.model).name}-{data}-{hashlib.sha256(settings.encode()).hexdigest()[:6]}"
+    return re.sub(r"[^\w.-]+", "-", name).strip("-.")

@@ -1,0 +1,272 @@
+"""Every key, with its default and meaning. Names follow MaxText."""
+
+from typing import Annotated, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, Field, model_validator
+
+FORMAT_VERSION = 1
+MESH_AXES = ("data", "fsdp", "expert", "context", "tensor")
+
+Count = Annotated[int, Field(ge=1)]
+Seed = Annotated[int, Field(ge=0, lt=2**32)]
+Positive = Annotated[float, Field(gt=0)]
+NonNegative = Annotated[float, Field(ge=0)]
+Fraction = Annotated[float, Field(ge=0, le=1)]
+Decay = Annotated[float, Field(ge=0, lt=1)]
+Dtype = Literal["auto", "float32", "bfloat16"]
+AxisRules = tuple[tuple[str, str | tuple[str, ...] | None], ...]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, use_attribute_docstrings=True)
+
+
+class LoraConfig(Section):
+    enable_lora: bool = False
+    """Freeze the model and train low-rank adapters."""
+    lora_rank: Count = 8
+    """Rank of each adapter."""
+    lora_alpha: Positive | None = None
+    """An adapter's output is scaled by alpha / rank. Unset: twice the rank."""
+    lora_module_path: str | None = None
+    """Regular expression that picks projections, such as `q_proj|v_proj`. Unset: all attention and MLP ones."""
+
+    @property
+    def alpha(self) -> float:
+        return self.lora_alpha or 2.0 * self.lora_rank
+
+
+class ModelKeys(Section):
+    """Model"""
+
+    model: str
+    """A preset, a Hub id or a local Hugging Face folder. `model_name` is an alias."""
+    weights: Literal["pretrained", "random"] = "pretrained"
+    """`random` takes only the model's shape, and downloads no weights."""
+    init_weights_seed: Seed = 0
+    """Seed of random weights and of LoRA adapters."""
+    tokenizer_path: str | None = None
+    """Hub id or folder of the tokenizer. Unset: the model's."""
+    chat_template_path: str | None = None
+    """A Jinja file. Unset: the tokenizer's template, or our plain format if it has none."""
+    dtype: Dtype = "auto"
+    """Precision of computation. `auto`: bfloat16 on accelerators, float32 on CPU."""
+    weight_dtype: Dtype = "auto"
+    """Precision of stored weights. `auto`: float32, but a frozen base is bfloat16 where that changes no matmul."""
+    attention: Literal["autoselected", "dot_product"] = "autoselected"
+    """Attention algorithm."""
+    remat_policy: Literal["auto", "none", "minimal", "full"] = "auto"
+    """What the backward pass recomputes: `minimal` all but the projections. `auto`: `minimal` if it fits."""
+    check_memory: bool = True
+    """Refuse a run whose estimated memory exceeds the machine's."""
+    lora: LoraConfig = LoraConfig()
+
+
+class DataKeys(Section):
+    """Data"""
+
+    train_file: str | None = None
+    """Training data: a file, a folder or a glob. With no data given, the demo set is used."""
+    eval_file: str | None = None
+    """Held-out data, in any form that `train_file` takes."""
+    eval_holdout_fraction: Decay = 0.0
+    """Share of the training examples to hold out for eval instead."""
+    hf_path: str | None = None
+    """A data set for `datasets.load_dataset`, in place of `train_file`."""
+    hf_name: str | None = None
+    """The configuration of `hf_path`."""
+    train_split: str = "train"
+    """The split of `hf_path` to train on."""
+    hf_eval_split: str | None = None
+    """The split of `hf_path` to evaluate on."""
+    train_data_columns: Annotated[tuple[str, ...], Field(max_length=3)] = ()
+    """For data of no known shape: `column`, `prompt,reply` or `system,prompt,reply`. Applies to eval too."""
+    skip_bad_rows: bool = False
+    """Skip and count rows that cannot be used, instead of stopping at the first."""
+    dataset_type: Literal["auto", "hf", "synthetic"] = "auto"
+    """`synthetic` is random tokens, and needs no tokenizer. `hf` is the same as `auto`."""
+    sft_train_on_completion_only: bool = True
+    """Supervise assistant turns only, not every token."""
+    packing: bool = True
+    """Put several examples in one row. None sees another."""
+    max_target_length: Annotated[int, Field(ge=2)] = 1024
+    """Tokens in a row. Longer examples are cut, and counted."""
+    enable_data_shuffling: bool = True
+    """Shuffle each epoch. False keeps file order."""
+    data_shuffle_seed: Seed = 0
+    """Seed of the shuffle."""
+    data_cache_dir: str | None = "~/.cache/sft-jax/tokens"
+    """Where the tokens of data over 1 MiB are kept between runs; empty turns that off."""
+
+
+class BatchKeys(Section):
+    """Length and batch"""
+
+    steps: Count | None = None
+    """Optimizer updates; the data repeats as needed. Unset: as many as `num_epoch` takes."""
+    num_epoch: Positive = 1
+    """Passes over the data, when `steps` is unset."""
+    per_device_batch_size: Positive = 1
+    """Rows in a batch, divided by the number of devices."""
+    gradient_accumulation_steps: Count = 1
+    """Batches in one update, weighted by their supervised tokens."""
+    enable_rampup_batch_size: bool = False
+    """Grow the batch to `per_device_batch_size` at the start of the run."""
+    per_device_batch_size_start: Positive = 4
+    """Where the ramp-up starts."""
+    per_device_batch_size_increment: Positive = 2
+    """How much each stage of the ramp-up adds."""
+    global_rampup_samples: Count = 500
+    """Rows that the ramp-up lasts, shared evenly by its stages."""
+
+
+class OptimizerKeys(Section):
+    """Optimizer (AdamW)"""
+
+    learning_rate: NonNegative | None = None
+    """Peak learning rate. Unset: 2e-5, or 2e-4 with LoRA."""
+    lr_schedule_type: Literal["cosine", "wsd", "constant"] = "cosine"
+    """What follows the warm-up. `wsd` holds the peak, then falls in a line."""
+    warmup_steps_fraction: Fraction | None = None
+    """Share of the steps spent rising from 0. Unset: 0.1, or 0 for `constant`."""
+    learning_rate_final_fraction: Fraction = 0.1
+    """Last learning rate as a share of the peak, for `cosine` and `wsd`."""
+    wsd_decay_steps_fraction: Fraction = 0.1
+    """Share of the steps in which `wsd` falls."""
+    adam_b1: Decay = 0.9
+    """Decay of the first moment."""
+    adam_b2: Decay = 0.999
+    """Decay of the second moment."""
+    adam_eps: Positive = 1e-8
+    """Added to the root of the second moment."""
+    adam_weight_decay: NonNegative = 0.0
+    """Decoupled weight decay, on every trained parameter."""
+    gradient_clipping_threshold: NonNegative = 1.0
+    """Largest global gradient norm; 0 turns clipping off."""
+
+
+class EvalKeys(Section):
+    """Eval"""
+
+    eval_interval: int | None = None
+    """Evaluate at step 0, at each multiple, and at the end; -1 is never. Unset: 100 if there is eval data."""
+    eval_steps: int = -1
+    """Evaluate on the first N batches; -1 is all."""
+    eval_per_device_batch_size: Positive | None = None
+    """May be a fraction. Unset: as for training."""
+    target_eval_loss: NonNegative = 0.0
+    """Stop once eval loss is at or below this; 0 is never."""
+
+
+class ShardingKeys(Section):
+    """Sharding"""
+
+    ici_data_parallelism: int = 1
+    """Devices of a slice that each hold all the weights."""
+    ici_fsdp_parallelism: int = -1
+    """Devices that split the weights and the batch. On any one axis, -1 is whatever is left."""
+    ici_tensor_parallelism: int = 1
+    """Devices that split the heads, the MLP and the vocabulary."""
+    ici_context_parallelism: int = 1
+    """Devices that split the sequence."""
+    ici_expert_parallelism: int = 1
+    """Devices that split the experts, and act as fsdp elsewhere."""
+    dcn_data_parallelism: int = -1
+    """As `ici_data_parallelism`, across slices."""
+    dcn_fsdp_parallelism: int = 1
+    """As `ici_fsdp_parallelism`, across slices."""
+    dcn_tensor_parallelism: int = 1
+    """As `ici_tensor_parallelism`, across slices."""
+    dcn_context_parallelism: int = 1
+    """As `ici_context_parallelism`, across slices."""
+    dcn_expert_parallelism: int = 1
+    """As `ici_expert_parallelism`, across slices."""
+    custom_mesh_and_rule: str | None = None
+    """A rule set's name, or a YAML file like those in configs/rules."""
+    logical_axis_rules: AxisRules = ()
+    """Pairs of a logical axis and its mesh axes, which override the rule set's."""
+    custom_mesh_and_rule_for_eval: str | None = None
+    """The rule set for eval. Unset: the train rules."""
+    logical_axis_rules_for_eval: AxisRules = ()
+    """Overrides for eval."""
+    debug_sharding: bool = False
+    """Print the train and eval layouts."""
+    coordinator_address: str | None = None
+    """`host:port` of process 0. Found by itself on a TPU pod or under Slurm."""
+    num_processes: Count | None = None
+    """Processes in the job."""
+    process_id: Annotated[int, Field(ge=0)] | None = None
+    """This process's index."""
+
+
+class OutputKeys(Section):
+    """Output"""
+
+    base_output_directory: str = "runs"
+    """Holds the run folders."""
+    run_name: str | None = None
+    """The run's folder. Unset: made from the settings, so the same command finds it again."""
+    enable_checkpointing: bool = True
+    """Save the trained weights and the optimizer."""
+    checkpoint_period: Count = 500
+    """Steps between checkpoints. The last step is saved too."""
+    max_num_checkpoints_to_keep: Count = 2
+    """How many of the newest checkpoints stay."""
+    jax_cache_dir: str | None = "~/.cache/sft-jax/compiled"
+    """Where compiled steps are kept between runs; empty turns that off."""
+    profiler: Literal["xplane"] | None = None
+    """Write a trace into the run's tensorboard folder."""
+    skip_first_n_steps_for_profiler: Annotated[int, Field(ge=0)] = 1
+    """Steps before the trace starts."""
+    profiler_steps: Count = 5
+    """Steps in the trace."""
+    enable_wandb: bool = False
+    """Also send metrics to Weights & Biases. Needs the `wandb` extra."""
+    wandb_project_name: str = "sft"
+    """The Weights & Biases project."""
+
+
+# pydantic lists the last base's fields first.
+class Config(OutputKeys, ShardingKeys, EvalKeys, OptimizerKeys, BatchKeys, DataKeys, ModelKeys):
+    """The settings of one run. Build it with `load_config`, which fills in the defaults that depend on other keys."""
+
+    @property
+    def is_demo(self) -> bool:
+        return not (self.train_file or self.hf_path) and self.dataset_type != "synthetic"
+
+    @property
+    def has_eval_data(self) -> bool:
+        return bool(self.eval_file or self.hf_eval_split or self.eval_holdout_fraction)
+
+    @property
+    def evaluates(self) -> bool:
+        return (self.eval_interval or -1) > 0
+
+    @model_validator(mode="after")
+    def _check_keys_agree(self) -> Self:
+        parallelism = [f"{net}_{axis}_parallelism" for net in ("ici", "dcn") for axis in MESH_AXES]
+        for key in ("eval_interval", "eval_steps", *parallelism):
+            value = getattr(self, key)
+            if value is not None and value != -1 and value < 1:
+                raise ValueError(f"{key}={value}: use a positive number, or -1.")
+        synthetic = ["dataset_type=synthetic"] if self.dataset_type == "synthetic" else []
+        for keys in (("train_file", "hf_path"), ("eval_file", "hf_eval_split", "eval_holdout_fraction")):
+            if len(given := synthetic + [key for key in keys if getattr(self, key)]) > 1:
+                raise ValueError(f"{' and '.join(given)} each name the data. Give only one.")
+        if not self.hf_path and (self.hf_eval_split or self.hf_name or self.train_split != "train"):
+            raise ValueError(
+                "hf_eval_split, hf_name and train_split need hf_path. For files, use train_file and eval_file."
+            )
+        if self.run_name in (".", "..") or "/" in (self.run_name or ""):
+            raise ValueError(f"run_name={self.run_name} must be a plain name. Put folders in base_output_directory.")
+        if "://" in self.base_output_directory:
+            raise ValueError("base_output_directory must be a local or mounted folder, not a URL.")
+        if self.enable_rampup_batch_size:
+            start, increment = self.per_device_batch_size_start, self.per_device_batch_size_increment
+            stages = (self.per_device_batch_size - start) / increment
+            if stages <= 0 or abs(stages - round(stages)) > 1e-6:
+                raise ValueError(
+                    f"per_device_batch_size_start={start:g} plus one or more times per_device_batch_size_increment="
+                    f"{increment:g} must equal per_device_batch_size={self.per_device_batch_size:g}."
+                )
+        return self

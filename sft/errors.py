@@ -1,0 +1,26 @@
+"""The ways a command ends other than success."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class UserError(ValueError):
+    """A mistake the user can mend. The message names the key or `file:line`, and the way out."""
+
+
+class RunFailed(RuntimeError):
+    """Training could not go on. The finished steps were logged and saved first."""
+
+
+class Interrupted(KeyboardInterrupt):
+    """A signal stopped training. The finished steps were logged and saved first."""
+
+    def __init__(self, message: str, signal_number: int) -> None:
+        super().__init__(message)
+        self.signal_number = signal_number
+
+
+def did_you_mean(word: str, choices: Iterable[str], cutoff: float = 0.6) -> str:
+    """A sentence that offers the nearest choice, with a leading space; empty if none is near."""
+    nearest = difflib.get_close_matches(word, list(choices), n=1, cutoff=cutoff)
+    return f" Did you mean {nearest[0]}?" if nearest else ""
