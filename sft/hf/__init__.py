@@ -1,0 +1,1 @@
+"""Hugging Face models as they lie on the Hub or on disk."""

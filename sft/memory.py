@@ -1,0 +1,79 @@
+"""How much memory a run needs, estimated from shapes, and how much there is."""
+
+import math
+import resource
+import sys
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import psutil
+from flax import nnx
+
+from sft.loss import chunk_size
+from sft.models.attention import QUERY_BLOCK
+from sft.models.decoder import Decoder
+from sft.models.spec import LayerSpec
+from sft.sharding import Layout
+
+GIB = 2**30
+# Python, the libraries and the compiler share a CPU's memory with the model.
+HOST_OVERHEAD = 1.5 * GIB
+
+
+def device_memory(device: Any) -> float:
+    if device.platform != "cpu":
+        return (device.memory_stats() or {}).get("bytes_limit", math.inf)
+    limits = [psutil.virtual_memory().total]
+    for file in map(Path, ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")):
+        if file.exists() and (text := file.read_text().strip()).isdigit():
+            limits.append(int(text))
+    return (min(limits) - HOST_OVERHEAD) / jax.local_device_count()
+
+
+def peak_memory() -> int:
+    """Bytes: of the fullest accelerator, or of the whole process on CPU."""
+    if peaks := [stats["peak_bytes_in_use"] for device in jax.local_devices() if (stats := device.memory_stats())]:
+        return max(peaks)
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
+def estimate(model: Decoder, layout: Layout, rows: int, length: int, microbatches: int) -> float:
+    """Peak bytes on one device, for a batch of `rows`. With no `microbatches`, nothing is trained."""
+    variables = [(layers, variable) for _, layers, variable in model.parameters()]
+    adapters = [variable for _, variable in variables if isinstance(variable, nnx.LoRAParam)]
+    trained = (adapters or [variable for _, variable in variables]) if microbatches else []
+
+    def local(variable: nnx.Variable) -> int:
+        return math.prod(layout.sharding_of(variable).shard_shape(variable.shape))
+
+    weights = sum(local(variable) * variable.dtype.itemsize for _, variable in variables)
+    # Two moments, the gradient, and its running sum if there are several microbatches.
+    optimizer = sum(map(local, trained)) * 4 * (3 + (microbatches > 1))
+
+    spec, width = model.spec, jnp.dtype(model.dtype).itemsize
+    tokens = rows * length / layout.ways("activation_batch") / layout.ways("activation_length")
+    split = layout.ways("activation_heads")
+    kept = sum(_kept(layer, spec.hidden_size, model.remat_policy, length, split) for layer in spec.layers)
+    saved = tokens * width * kept if microbatches else 0
+
+    one_layer = sum(math.prod(v.shape[1:]) / len(spec.groups) for layers, v in variables if layers) / split
+    scores = max(layer.attention.heads for layer in spec.layers) * min(length, QUERY_BLOCK) * 4 * 4 / split
+    widest = max(_kept(layer, spec.hidden_size, "minimal", length, split) for layer in spec.layers)
+    in_a_layer = one_layer * width * 2 + tokens * (scores + 3 * widest * width)
+
+    vocab = spec.vocab_size / layout.ways("activation_vocab")
+    chunk = min(tokens, chunk_size(layout.mesh.devices.flat[0].platform))
+    in_the_loss = vocab * (spec.hidden_size * (width + (4 if microbatches and not adapters else 0)) + chunk * 4 * 2)
+    return weights + optimizer + saved + max(in_a_layer, in_the_loss)
+
+
+def _kept(layer: LayerSpec, hidden_size: int, remat_policy: str, length: int, split: int) -> float:
+    """Values that a layer keeps of each token for the backward pass."""
+    if remat_policy == "full":
+        return hidden_size
+    projections = 3 * hidden_size + (layer.attention.projected_size + layer.mlp.projected_size) / split
+    if remat_policy == "minimal":
+        return projections
+    return 3 * projections + (3 * layer.attention.heads * length / split if length <= QUERY_BLOCK else 0)

@@ -1,0 +1,81 @@
+"""Layout mistakes, caught before anything compiles."""
+
+import logging
+import math
+
+import jax
+
+from sft.config import Config
+from sft.config.files import shipped_names
+from sft.errors import UserError
+from sft.sharding.layout import Layout
+from sft.sharding.rules import rule_set
+
+log = logging.getLogger(__name__)
+
+
+def batch_rows(key: str, per_device: float, layout: Layout) -> int:
+    """The global batch that `key=per_device` asks for."""
+    devices, ways = layout.mesh.size, layout.ways("activation_batch")
+    rows = round(per_device * devices)
+    # Loose enough to take 0.333 for a third.
+    is_whole = rows > 0 and abs(rows - per_device * devices) < 0.01
+    if is_whole and rows % ways == 0:
+        return rows
+    working = ways * math.ceil(per_device * devices / ways) / devices
+    message = f"{key}={per_device:g} on {devices} device(s) is a batch of {per_device * devices:g} rows, which "
+    message += f"cannot be split {ways} ways." if is_whole else "is not a whole number."
+    message += f" {key}={working:g} works."
+    if is_whole:
+        rules_key = "custom_mesh_and_rule_for_eval" if key.startswith("eval") else "custom_mesh_and_rule"
+        layouts = {name: Layout(layout.mesh, rule_set(name, rules_key)) for name in shipped_names("rules")}
+        if names := [name for name, other in layouts.items() if rows % other.ways("activation_batch") == 0]:
+            message += f" So does {rules_key}={names[0]}."
+    raise UserError(message)
+
+
+def check_length(config: Config, layout: Layout) -> None:
+    length, ways = config.max_target_length, layout.ways("activation_length")
+    if length % ways:
+        raise UserError(
+            f"max_target_length={length} cannot be split {ways} ways by {_keys(layout, 'activation_length')}. "
+            f"max_target_length={ways * math.ceil(length / ways)} works."
+        )
+
+
+def check_count(count: int, what: str, logical: str, layout: Layout) -> None:
+    ways = layout.ways(logical)
+    if count % ways:
+        raise UserError(
+            f"The model's {count} {what} cannot be split {ways} ways by {_keys(layout, logical)}. "
+            f"A size of {math.gcd(count, ways)} works, or rules that leave {logical} whole."
+        )
+
+
+def warn_if_replicated(name: str, axes: tuple[str | None, ...], shape: tuple[int, ...], layout: Layout) -> None:
+    """Warns of a large parameter that is split less than the mesh would lead one to expect."""
+    mesh = layout.mesh
+    copies = math.prod(layout.sharding(axes, shape).shard_shape(shape)) * mesh.size // math.prod(shape)
+    intended = {axis for logical, mesh_axes in layout.rules if logical in axes for axis in mesh_axes}
+    expected = mesh.size // math.prod(mesh.shape[axis] for axis in intended | {"fsdp"})
+    if math.prod(shape) >= 2**20 and copies > expected:
+        log.warning(
+            "%s %s is replicated %d times: its axes %s have no rule, or a size that the mesh does not divide.",
+            *(name, shape, copies, axes),
+        )
+
+
+def describe_layouts(arrays: dict[str, tuple[tuple[str | None, ...], tuple[int, ...]]], *layouts: Layout) -> list[str]:
+    def cell(sharding: jax.sharding.NamedSharding) -> str:
+        parts = ["-" if not axes else axes if isinstance(axes, str) else "+".join(axes) for axes in sharding.spec]
+        return f"{', '.join(parts):<28}"
+
+    return [
+        f"{name:<44}{shape!s:<24}" + "".join(cell(layout.sharding(axes, shape)) for layout in layouts).rstrip()
+        for name, (axes, shape) in arrays.items()
+    ]
+
+
+def _keys(layout: Layout, logical: str) -> str:
+    sizes = {axis: layout.mesh.shape[axis] for axis in dict(layout.rules)[logical]}
+    return " and ".join(f"ici_{axis}_parallelism={size}" for axis, size in sizes.items() if size > 1)

@@ -1,0 +1,58 @@
+"""Several processes that run one job."""
+
+import os
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.experimental import multihost_utils
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from sft.config import Config
+from sft.errors import UserError
+
+
+def join_hosts(config: Config) -> None:
+    """Joins the other processes of a job. A plain run on one machine contacts nothing."""
+    if jax.distributed.is_initialized():
+        return
+    keys = {key: getattr(config, key) for key in ("coordinator_address", "num_processes", "process_id")}
+    missing = [key for key, value in keys.items() if value is None]
+    if not missing:
+        if keys["process_id"] >= keys["num_processes"]:
+            raise UserError(f"process_id={config.process_id} must be below num_processes={config.num_processes}.")
+        jax.distributed.initialize(**keys, cluster_detection_method="deactivate")
+    elif int(os.environ.get("SLURM_STEP_NUM_TASKS", 1)) > 1:
+        jax.distributed.initialize(**keys, cluster_detection_method="slurm")
+    elif "," in os.environ.get("TPU_WORKER_HOSTNAMES", ""):
+        jax.distributed.initialize(**keys)
+    elif len(missing) < len(keys):
+        raise UserError(f"Several processes need {', '.join(keys)} together. Set {' and '.join(missing)} too.")
+
+
+def is_leader() -> bool:
+    """Whether this process is the one that writes logs."""
+    return jax.process_index() == 0
+
+
+def wait_for_all(name: str) -> None:
+    if jax.process_count() > 1:
+        multihost_utils.sync_global_devices(name)
+
+
+class Vote:
+    """Lets any process stop all of them at the same step. Counted one call late, so the devices never wait for it."""
+
+    def __init__(self, mesh: Mesh) -> None:
+        self._sharding = NamedSharding(mesh, PartitionSpec(mesh.axis_names))
+        self._count = jax.jit(jnp.max, out_shardings=NamedSharding(mesh, PartitionSpec()))
+        self._previous: jax.Array | int = 0
+
+    def __call__(self, value: int) -> int:
+        """The largest value that any process has given."""
+        if jax.process_count() == 1:
+            return value
+        shape = (self._sharding.mesh.size,)
+        votes = jax.make_array_from_callback(shape, self._sharding, lambda _: np.array([value], np.int32))
+        result, self._previous = int(self._previous), self._count(votes)
+        return result

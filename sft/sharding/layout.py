@@ -1,0 +1,75 @@
+"""The one place where logical axes become mesh axes."""
+
+import contextlib
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+import jax
+from flax import linen as nn
+from flax import nnx
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+Rules = tuple[tuple[str, tuple[str, ...]], ...]
+Names = Sequence[str | None]
+
+
+@dataclass(frozen=True)
+class Layout:
+    """A mesh, and the rules to use on it."""
+
+    mesh: Mesh
+    rules: Rules
+
+    @contextlib.contextmanager
+    def active(self) -> Iterator[None]:
+        """Makes `constrain` and `ways` follow this layout, in this thread."""
+        with jax.set_mesh(self.mesh), nn.logical_axis_rules(self.rules):
+            yield
+
+    def sharding(self, names: Names = (), shape: Sequence[int] = ()) -> NamedSharding:
+        return NamedSharding(self.mesh, _resolve(names, shape, self.rules, self.mesh.shape))
+
+    def sharding_of(self, variable: nnx.Variable) -> NamedSharding:
+        return self.sharding(logical_axes(variable), variable.shape)
+
+    def ways(self, name: str) -> int:
+        return math.prod(self.mesh.shape[axis] for axis in _mesh_axes(name, self.rules))
+
+
+def logical_axes(variable: nnx.Variable) -> Names:
+    return variable.get_metadata().get("out_sharding") or (None,) * variable.ndim
+
+
+def constrain(x: jax.Array, *names: str | None) -> jax.Array:
+    """Lays `x` out by the active rules. With no mesh active it does nothing."""
+    mesh = jax.sharding.get_abstract_mesh()
+    if mesh.empty or mesh.size == 1 or not nn.get_logical_axis_rules():
+        return x
+    return jax.lax.with_sharding_constraint(x, _resolve(names, x.shape, nn.get_logical_axis_rules(), mesh.shape))
+
+
+def ways(name: str) -> int:
+    """Into how many parts the active rules split a logical axis."""
+    sizes = jax.sharding.get_abstract_mesh().shape
+    return math.prod(sizes.get(axis, 1) for axis in _mesh_axes(name, nn.get_logical_axis_rules()))
+
+
+def _mesh_axes(name: str | None, rules: Sequence) -> tuple[str, ...]:
+    # The first rule for a name wins and an unknown name is replicated, as in Linen. NNX differs on both.
+    axes = next((axes for logical, axes in rules if logical == name), None) or ()
+    return (axes,) if isinstance(axes, str) else tuple(axes)
+
+
+def _resolve(names: Names, shape: Sequence[int], rules: Sequence, sizes: Mapping[str, int]) -> PartitionSpec:
+    """Gives each dimension those of its mesh axes that divide it and that no earlier dimension took."""
+    free = {axis: size for axis, size in sizes.items() if size > 1}
+    dimensions = []
+    for name, length in zip(names, shape, strict=True):
+        taken = []
+        for axis in _mesh_axes(name, rules):
+            if axis in free and length % free[axis] == 0:
+                length //= free.pop(axis)
+                taken.append(axis)
+        dimensions.append(tuple(taken) or None)
+    return PartitionSpec(*dimensions)

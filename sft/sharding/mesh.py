@@ -1,0 +1,52 @@
+"""The device mesh, from the `ici_*` and `dcn_*` keys."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from jax.experimental import mesh_utils
+from jax.sharding import AxisType, Mesh
+
+from sft.config import MESH_AXES, Config
+from sft.errors import UserError
+
+
+def create_mesh(config: Config, devices: Sequence[Any]) -> Mesh:
+    slices = len({getattr(device, "slice_index", 0) for device in devices})
+    # Without slices (CPUs, some GPU clusters), the slow network is the one between processes.
+    by_process = slices == 1 and any(size > 1 for size in _keys(config, "dcn").values())
+    if by_process:
+        slices = len({device.process_index for device in devices})
+    dcn = _sizes(config, "dcn", slices, "slice(s)")
+    ici = _sizes(config, "ici", len(devices) // slices, "device(s)")
+    if slices > 1:
+        grid = mesh_utils.create_hybrid_device_mesh(ici, dcn, devices, process_is_granule=by_process)
+    else:
+        grid = mesh_utils.create_device_mesh(ici, devices, allow_split_physical_axes=True)
+    # Explicit axes, JAX's default, fail at the embedding gather.
+    return Mesh(grid, MESH_AXES, axis_types=(AxisType.Auto,) * len(MESH_AXES))
+
+
+def _keys(config: Config, network: str) -> dict[str, int]:
+    return {key: getattr(config, key) for key in (f"{network}_{axis}_parallelism" for axis in MESH_AXES)}
+
+
+def _sizes(config: Config, network: str, total: int, unit: str) -> list[int]:
+    keys = _keys(config, network)
+    open_keys = [key for key, size in keys.items() if size == -1]
+    fixed = {key: size for key, size in keys.items() if size > 1}
+    product = math.prod(fixed.values())
+    if len(open_keys) > 1:
+        raise UserError(f"Only one of {' and '.join(open_keys)} may be -1. Set {open_keys[-1]}=1.")
+    if total % product == 0 and (open_keys or product == total):
+        return [total // product if size == -1 else size for size in keys.values()]
+
+    working, left = {}, total
+    for key, size in fixed.items():
+        working[key] = math.gcd(size, left)
+        left //= working[key]
+    if left > 1 and not open_keys:
+        working[f"{network}_fsdp_parallelism"] = -1
+    asked = " ".join(f"{key}={size}" for key, size in fixed.items()) or f"{network}_fsdp_parallelism=1"
+    advice = " ".join(f"{key}={size}" for key, size in working.items() if size != keys[key])
+    raise UserError(f"{asked} does not match the {total} {unit} found. {advice} works.")
