@@ -1,0 +1,92 @@
+"""Batches, on Grain. A step's batch follows from its number alone, so resuming replays nothing."""
+
+import itertools
+import math
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import grain
+import numpy as np
+from jaxtyping import Bool, Int, Shaped
+
+from sft.config import Config
+from sft.data.prepare import Split
+
+
+class Tokens(NamedTuple):
+    """What a step takes. Segment 0 is padding."""
+
+    ids: Int[Any, "microbatch batch length"]
+    positions: Int[Any, "microbatch batch length"]
+    segment_ids: Int[Any, "microbatch batch length"]
+    loss_mask: Bool[Any, "microbatch batch length"]
+
+
+@dataclass(frozen=True)
+class Batch:
+    tokens: Tokens
+    examples: Shaped[np.ndarray, " count"]
+    """The numbers of the examples in it."""
+    lengths: Shaped[np.ndarray, " count"]
+
+
+@dataclass(frozen=True)
+class UpdateSizes:
+    """How many rows each update takes: the ramp-up's sizes, then the full one."""
+
+    full: int
+    ramp: tuple[int, ...] = ()
+
+    @classmethod
+    def of(cls, config: Config, devices: int) -> "UpdateSizes":
+        def rows(per_device: float) -> int:
+            return round(per_device * devices) * config.gradient_accumulation_steps
+
+        full, ramp = rows(config.per_device_batch_size), []
+        if config.enable_rampup_batch_size:
+            stages = range(rows(config.per_device_batch_size_start), full, rows(config.per_device_batch_size_increment))
+            for size in stages:
+                ramp += [size] * math.ceil(config.global_rampup_samples / len(stages) / size)
+        return cls(full, tuple(ramp))
+
+    def rows_before(self, update: int) -> int:
+        return sum(self.ramp[:update]) + max(0, update - len(self.ramp)) * self.full
+
+    def updates_for(self, rows: int) -> int:
+        during = sum(before < rows for before in itertools.accumulate(self.ramp[:-1], initial=0)) if self.ramp else 0
+        return during + math.ceil(max(0, rows - sum(self.ramp)) / self.full)
+
+
+def train_batches(split: Split, config: Config, devices: int) -> grain.MapDataset[Batch]:
+    """One batch for each update of the run. Smaller ones are filled with empty rows, so that all have one shape."""
+    sizes, microbatches = UpdateSizes.of(config, devices), config.gradient_accumulation_steps
+    total = sizes.rows_before(config.steps) if config.steps else math.ceil(round(config.num_epoch * len(split.rows), 6))
+    order = grain.MapDataset.range(len(split.rows))
+    order = (order.shuffle(config.data_shuffle_seed) if config.enable_data_shuffling else order).repeat()
+
+    def batch(update: int) -> Batch:
+        taken = range(sizes.rows_before(update), min(sizes.rows_before(update + 1), total))
+        return _assemble(split, [order[i] for i in taken], microbatches, sizes.full // microbatches)
+
+    return grain.MapDataset.range(sizes.updates_for(total)).map(batch)
+
+
+def eval_batches(split: Split, batch_rows: int, limit: int) -> grain.MapDataset[Batch]:
+    """Every example once, in file order; or the first `limit` batches, if that is positive."""
+    rows = grain.MapDataset.range(len(split.rows)).batch(batch_rows, batch_fn=list)
+    return rows[: limit if limit > 0 else None].map(lambda taken: _assemble(split, taken, 1, batch_rows))
+
+
+def _assemble(split: Split, rows: list[Any], microbatches: int, batch_rows: int) -> Batch:
+    shape = (microbatches * batch_rows, split.capacity)
+    tokens = Tokens(*(np.zeros(shape, dtype) for dtype in (np.int32, np.int32, np.int32, bool)))
+    for place, row in enumerate(rows):
+        start = 0
+        for segment, example in enumerate(split.rows[row], 1):
+            ids, mask = split.examples[example]
+            for array, values in zip(tokens, (ids, np.arange(len(ids)), segment, mask), strict=True):
+                array[place, start : start + len(ids)] = values
+            start += len(ids)
+    examples = np.concatenate([split.rows[row] for row in rows])
+    tokens = Tokens(*(array.reshape(microbatches, batch_rows, -1) for array in tokens))
+    return Batch(tokens, examples, split.examples.index["length"][examples])

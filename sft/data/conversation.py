@@ -1,0 +1,28 @@
+"""What every shape of data becomes."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+Message = dict[str, Any]
+
+
+class BadRow(ValueError):
+    """One row cannot be used. Whoever knows where the row came from adds that."""
+
+
+@dataclass(frozen=True)
+class Conversation:
+    messages: list[Message]
+    """In the form that chat templates take."""
+    tools: list[Any] | None = None
+    unweighted: frozenset[int] = field(default_factory=frozenset)
+    """Indices of assistant messages that are context only."""
+
+
+def strings_in(value: Any) -> Iterator[str]:
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, dict | list):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from strings_in(item)

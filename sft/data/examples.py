@@ -1,0 +1,59 @@
+"""Tokenized examples, stored flat."""
+
+import hashlib
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+INDEX = np.dtype(
+    [
+        ("start", "i8"),
+        ("length", "i4"),
+        ("uncut_length", "i4"),
+        ("supervised", "i4"),
+        ("source", "i4"),
+        ("row", "i8"),
+        ("digest", "u8"),
+    ]
+)
+
+
+def encode(ids: np.ndarray, mask: np.ndarray) -> np.ndarray:
+    """One int32 for each token: its id, complemented if it is supervised."""
+    return np.where(mask, ~ids, ids).astype(np.int32)
+
+
+def digest(encoded: np.ndarray) -> int:
+    return int.from_bytes(hashlib.blake2b(encoded.tobytes(), digest_size=8).digest())
+
+
+@dataclass(frozen=True)
+class Examples:
+    tokens: np.ndarray
+    """All examples, end to end, as `encode` gives them."""
+    index: np.ndarray
+    """An `INDEX` record for each example."""
+    sources: tuple[str, ...]
+
+    def __len__(self) -> int:
+        return len(self.index)
+
+    def __getitem__(self, number: int) -> tuple[np.ndarray, np.ndarray]:
+        """An example's token ids, and which of them the model learns to predict."""
+        record = self.index[number]
+        encoded = self.tokens[record["start"] : record["start"] + record["length"]]
+        mask = encoded < 0
+        return np.where(mask, ~encoded, encoded), mask
+
+    def where(self, number: int) -> str:
+        return f"{self.sources[self.index[number]['source']]}:{self.index[number]['row']}"
+
+    def largest_id(self) -> int:
+        return max(int(self.tokens.max()), ~int(self.tokens.min()))
+
+    def select(self, keep: np.ndarray) -> "Examples":
+        return replace(self, index=self.index[keep])
+
+    @property
+    def fingerprint(self) -> str:
+        return hashlib.sha256(self.index["digest"].tobytes()).hexdigest()[:16]

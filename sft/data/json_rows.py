@@ -1,0 +1,118 @@
+"""Rows of JSON: one a line, or in an array. Parsed by Python, since Arrow would merge the rows' schemas."""
+
+import itertools
+import json
+import re
+from collections.abc import Iterator
+from typing import Any, TextIO
+
+from sft.data.conversation import BadRow
+
+MAX_ROW_CHARACTERS = 4 * 2**20
+MAX_DEPTH = 64
+TOO_LONG = f"the row is longer than the limit of {MAX_ROW_CHARACTERS:,} characters."
+TOO_DEEP = f"the row is nested deeper than the limit of {MAX_DEPTH} levels."
+SPACE = re.compile(r"\s*")
+
+NumberedRows = Iterator[tuple[int, Any]]
+"""A row that cannot be read is a `BadRow` in its place. One that hides all later rows is raised as `BadFile`."""
+
+
+class BadFile(ValueError):
+    def __init__(self, number: int, reason: str) -> None:
+        super().__init__(reason)
+        self.number = number
+
+
+class WrittenFloat(float):
+    """Remembers its spelling, so that an answer of 1.50 is not trained as 1.5."""
+
+    def __init__(self, written: str) -> None:
+        self.written = written
+
+
+def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    result = dict(pairs)
+    if len(result) < len(pairs):
+        keys = [key for key, _ in pairs]
+        raise BadRow(f"the key {next(key for key in result if keys.count(key) > 1)} is there twice.")
+    return result
+
+
+_DECODER = json.JSONDecoder(parse_float=WrittenFloat, object_pairs_hook=_object)
+
+
+def parse_json(text: str) -> Any:
+    try:
+        return _DECODER.decode(text)
+    except json.JSONDecodeError as error:
+        raise BadRow(f"not valid JSON: {error.msg} at character {error.pos + 1}.") from error
+    except RecursionError as error:
+        raise BadRow(TOO_DEEP) from error
+    except ValueError as error:
+        raise BadRow(str(error)) from error
+
+
+def check_limits(row: Any) -> None:
+    level, characters = [row], 0
+    for _ in range(MAX_DEPTH + 1):
+        characters += sum(len(item) for item in level if isinstance(item, str))
+        if characters > MAX_ROW_CHARACTERS:
+            raise BadRow(TOO_LONG)
+        nested = (item.values() if isinstance(item, dict) else item for item in level if isinstance(item, dict | list))
+        if not (level := list(itertools.chain.from_iterable(nested))):
+            return
+    raise BadRow(TOO_DEEP)
+
+
+def read_json(file: TextIO) -> NumberedRows:
+    """Goes by the content, not the file's ending."""
+    start = file.read(4096).lstrip()
+    file.seek(0)
+    is_array = re.match(r"\[\s*[{\]]", start) is not None
+    if is_array or re.match(r"\{\s*\n", start):
+        return _read_document(file.read(), is_array)
+    return _read_lines(file)
+
+
+def _read_lines(file: TextIO) -> NumberedRows:
+    for number, line in enumerate(iter(lambda: file.readline(MAX_ROW_CHARACTERS + 2), ""), 1):
+        if len(line) > MAX_ROW_CHARACTERS + 1:
+            yield number, BadRow(TOO_LONG)
+            while line and not line.endswith("\n"):
+                line = file.readline(MAX_ROW_CHARACTERS)
+        # Files joined with `cat` have a byte order mark at each seam.
+        elif line := line.lstrip("\ufeff").strip():
+            try:
+                yield number, parse_json(line)
+            except BadRow as error:
+                yield number, error
+
+
+def _read_document(text: str, is_array: bool) -> NumberedRows:
+    """An array, or objects that each span several lines. Decoded a row at a time, to keep memory low."""
+
+    def skip(at: int) -> int:
+        return SPACE.match(text, at).end()  # type: ignore[union-attr]
+
+    at, number = skip(skip(0) + is_array), 0
+    while not (text.startswith("]", at) if is_array else at == len(text)):
+        number += 1
+        try:
+            row, at = _DECODER.raw_decode(text, at)
+        except json.JSONDecodeError as error:
+            raise BadFile(
+                number, f"not valid JSON: {error.msg} at line {error.lineno}, column {error.colno}."
+            ) from error
+        except RecursionError as error:
+            raise BadFile(number, TOO_DEEP) from error
+        except ValueError as error:
+            raise BadFile(number, str(error)) from error
+        yield number, row
+        at = skip(at)
+        if is_array and text.startswith(",", at):
+            at = skip(at + 1)
+        elif is_array and not text.startswith("]", at):
+            raise BadFile(number, "not valid JSON: a comma or the closing ] must follow this row.")
+    if is_array and text[at + 1 :].strip():
+        raise BadFile(number, "not valid JSON: more follows the array's closing ].")

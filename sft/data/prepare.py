@@ -1,0 +1,145 @@
+"""From the settings to a run's checked, tokenized and packed data."""
+
+import logging
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from sft.config import Config
+from sft.data import generated
+from sft.data.audit import Audit
+from sft.data.cache import tokenize_once
+from sft.data.chat import ChatFormat
+from sft.data.examples import Examples
+from sft.data.packing import Rows, pack
+from sft.data.sources import Source, file_sources, hub_source, object_source
+from sft.data.tokenizer import load_tokenizer
+from sft.errors import UserError
+
+log = logging.getLogger(__name__)
+
+SYNTHETIC_TRAIN_ROWS, SYNTHETIC_EVAL_ROWS = 1024, 8
+
+
+@dataclass(frozen=True)
+class Split:
+    name: str
+    examples: Examples
+    rows: Rows
+    capacity: int
+    audit: Audit = field(default_factory=Audit)
+
+    @property
+    def fill(self) -> float:
+        return int(self.examples.index["length"].sum()) / (len(self.rows) * self.capacity)
+
+    def describe(self) -> str:
+        index = self.examples.index
+        return (
+            f"{self.name}: {len(index):,} examples, {index['length'].sum():,} tokens ({index['supervised'].sum():,} "
+            f"supervised), in {len(self.rows):,} rows of {self.capacity} that are {self.fill:.0%} full"
+        )
+
+
+@dataclass(frozen=True)
+class Data:
+    train: Split | None
+    eval: Split | None
+    chat: ChatFormat | None
+
+    @property
+    def splits(self) -> list[Split]:
+        return [split for split in (self.train, self.eval) if split]
+
+    def warnings(self) -> list[str]:
+        lines = [f"{split.name}: {line}" for split in self.splits for line in split.audit.warnings()]
+        if self.train:
+            digests = self.train.examples.index["digest"]
+            repeats = np.setdiff1d(np.arange(len(digests)), np.unique(digests, return_index=True)[1])
+            if len(repeats):
+                where = self.train.examples.where(repeats[0])
+                lines.append(f"train: {len(repeats):,} examples are duplicates of an earlier one. First: {where}")
+            if self.eval and len(seen := np.flatnonzero(np.isin(self.eval.examples.index["digest"], digests))):
+                where = self.eval.examples.where(seen[0])
+                lines.append(f"eval: {len(seen):,} examples also occur in training. First: {where}")
+        return lines
+
+    def report(self) -> str:
+        return "\n".join([*(split.describe() for split in self.splits), *self.warnings()])
+
+    def log(self) -> None:
+        for split in self.splits:
+            log.info("%s", split.describe())
+        for line in self.warnings():
+            log.warning("%s", line)
+
+
+def synthetic_data(config: Config, vocab_size: int, eval_batch_rows: int) -> Data:
+    """With no `eval_batch_rows`, there is no eval data."""
+
+    def split(name: str, count: int) -> Split:
+        made = generated.synthetic_examples(name, count, config.max_target_length, vocab_size, config.data_shuffle_seed)
+        return _split(name, made, Audit(), config)
+
+    eval_rows = config.eval_steps * eval_batch_rows if config.eval_steps > 0 else SYNTHETIC_EVAL_ROWS
+    return Data(split("train", SYNTHETIC_TRAIN_ROWS), split("eval", eval_rows) if eval_batch_rows else None, None)
+
+
+def prepare_data(config: Config, objects: Mapping[str, Any], *, train: bool = True) -> Data:
+    """`objects` holds data given from Python, by key. With `train` false, only the eval data is read."""
+    train_sources = _sources("train", config, objects) if train or config.eval_holdout_fraction else []
+    eval_sources = _sources("eval", config, objects)
+    if config.is_demo and train:
+        log.info("No train_file was given, so this is the demo set: made-up orders to be logged as JSON records.")
+    chat = ChatFormat(load_tokenizer(config))
+    found = {
+        name: _tokenize(sources, chat, config)
+        for name, sources in [("train", train_sources), ("eval", eval_sources)]
+        if sources
+    }
+    if config.eval_holdout_fraction:
+        everything, audit = found["train"]
+        held = _held_out(everything, config.eval_holdout_fraction)
+        found = {"train": (everything.select(~held), audit), "eval": (everything.select(held), Audit())}
+    splits = {name: _split(name, *parts, config) for name, parts in found.items()}
+    return Data(splits.get("train"), splits.get("eval"), chat)
+
+
+def _sources(split: str, config: Config, objects: Mapping[str, Any]) -> list[Source]:
+    key = f"{split}_file"
+    hub_split = config.train_split if split == "train" else config.hf_eval_split
+    if key in objects:
+        return [object_source(key, objects[key])]
+    if pattern := getattr(config, key):
+        return file_sources(key, pattern, config.train_data_columns)
+    if config.hf_path and hub_split:
+        return [hub_source(config, hub_split)]
+    if config.is_demo:
+        return [object_source(f"demo-{split}", generated.demo_rows()[split == "eval"])]
+    return []
+
+
+def _tokenize(sources: list[Source], chat: ChatFormat, config: Config) -> tuple[Examples, Audit]:
+    examples, audit = tokenize_once(sources, chat, config)
+    if not len(examples):
+        names = ", ".join(source.name for source in sources)
+        reasons = " ".join(audit.warnings()) or "It has no rows."
+        raise UserError(f"{names}: no example with a supervised token is left. {reasons}")
+    return examples, audit
+
+
+def _held_out(examples: Examples, fraction: float) -> np.ndarray:
+    """Chosen by content, so the choice survives reordering and copies of an example stay on one side."""
+    digests = examples.index["digest"]
+    held = digests <= np.sort(digests)[max(1, round(fraction * len(digests))) - 1]
+    if held.all():
+        raise UserError(f"eval_holdout_fraction={fraction} leaves nothing to train on. Lower it, or set eval_file.")
+    return held
+
+
+def _split(name: str, examples: Examples, audit: Audit, config: Config) -> Split:
+    seed = config.data_shuffle_seed if config.enable_data_shuffling and name == "train" else None
+    rows = pack(examples.index["length"], config.max_target_length, packing=config.packing, seed=seed)
+    return Split(name, examples, rows, config.max_target_length, audit)

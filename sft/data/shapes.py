@@ -1,0 +1,134 @@
+"""Recognising a row's shape from its columns, and reading it as a conversation or as plain text."""
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from sft.data.conversation import BadRow, Conversation
+from sft.data.json_rows import parse_json
+from sft.data.turns import as_text, read_turns
+
+TURN_COLUMNS = ("messages", "conversations", "conversation")
+PAIRS = (
+    ("instruction", "output"),
+    ("instruction", "response"),
+    ("prompt", "completion"),
+    ("prompt", "response"),
+    ("question", "answer"),
+    ("question", "response"),
+    ("input", "output"),
+    ("user", "assistant"),
+)
+SYSTEM_COLUMNS = ("system", "system_prompt")
+
+
+def column_name(header: Any) -> str:
+    return str(header).strip().lower()
+
+
+@dataclass(frozen=True)
+class Shape:
+    read: Callable[[Mapping[str, Any]], Conversation | str]
+    columns: frozenset[str]
+    """The columns that `read` uses."""
+
+
+def find_shape(columns: Collection[str], chosen: Sequence[str]) -> Shape | None:
+    """`columns` are lower-cased; `chosen` is `train_data_columns`. None if the columns fit no shape."""
+    if chosen:
+        names = [column_name(name) for name in chosen]
+        if not set(names) <= set(columns):
+            return None
+        if len(names) == 1:
+            return _one_column(names[0], columns)
+        return _pair(names[-2], names[-1], system=names[0] if len(names) == 3 else _first(SYSTEM_COLUMNS, columns))
+    if turns := _first(TURN_COLUMNS, columns):
+        return _one_column(turns, columns)
+    pairs = [pair for pair in PAIRS if set(pair) <= set(columns)]
+    if "instruction" in columns:
+        pairs = [pair for pair in pairs if pair[0] != "input"]
+    if len(pairs) > 1:
+        options = " or ".join(f"train_data_columns={','.join(pair)}" for pair in pairs)
+        raise BadRow(f"the columns fit more than one shape. Choose with {options}.")
+    if pairs:
+        extra = _first(("input", "context"), set(columns) - set(pairs[0]))
+        return _pair(*pairs[0], system=_first(SYSTEM_COLUMNS, columns), extra=extra)
+    return _one_column("text", columns) if "text" in columns else None
+
+
+def unknown_shape(columns: Collection[str], chosen: Sequence[str]) -> str:
+    found = f"found the columns {', '.join(columns) or '(none)'}"
+    if chosen:
+        return f"train_data_columns={','.join(chosen)} does not fit: {found}."
+    example = ",".join(list(columns)[:2])
+    return (
+        f"{found}, which fit no known shape (messages, conversations, instruction/output, prompt/completion, "
+        f"question/answer, text). Name the prompt and the reply, as in train_data_columns={example}"
+    )
+
+
+def _first(names: Sequence[str], columns: Collection[str]) -> str | None:
+    return next((name for name in names if name in columns), None)
+
+
+def _one_column(column: str, columns: Collection[str]) -> Shape:
+    system = _first(SYSTEM_COLUMNS, columns)
+
+    def read(row: Mapping[str, Any]) -> Conversation | str:
+        turns = _structured(row[column], column) if column in TURN_COLUMNS else _maybe_turns(row[column], column)
+        if turns is None and column not in TURN_COLUMNS:
+            return _required_text(row, column)
+        if not isinstance(turns, list) or not turns:
+            raise BadRow(f"{column} must be a list of one or more turns.")
+        return _conversation(row, system, turns)
+
+    return Shape(read, frozenset({column} if column == "text" else {column, "tools", system or column}))
+
+
+def _pair(prompt: str, reply: str, system: str | None, extra: str | None = None) -> Shape:
+    def turns(row: Mapping[str, Any], column: str, role: str) -> list[Any]:
+        if isinstance(row[column], list):
+            return row[column]
+        added = as_text(row.get(extra), extra) if extra and role == "user" else ""
+        return [{"role": role, "content": _required_text(row, column) + (f"\n\n{added}" if added.strip() else "")}]
+
+    def read(row: Mapping[str, Any]) -> Conversation:
+        history = _structured(row.get("history"), "history") or []
+        if not isinstance(history, list) or any(not isinstance(pair, list) or len(pair) != 2 for pair in history):
+            raise BadRow("history must be a list of [prompt, reply] pairs.")
+        earlier = [
+            {"role": r, "content": c} for pair in history for r, c in zip(("user", "assistant"), pair, strict=True)
+        ]
+        # Replies inside a prompt are context: only the completion is learned.
+        asked = [turn | {"weight": 0} if isinstance(turn, dict) else turn for turn in turns(row, prompt, "user")]
+        return _conversation(row, system, earlier + asked + turns(row, reply, "assistant"))
+
+    return Shape(read, frozenset(filter(None, (prompt, reply, system, extra, "history", "tools"))))
+
+
+def _conversation(row: Mapping[str, Any], system: str | None, turns: list[Any]) -> Conversation:
+    instructions = as_text(row.get(system), system) if system else ""
+    opening = [{"role": "system", "content": instructions}] if instructions.strip() else []
+    return read_turns(opening + turns, _structured(row.get("tools"), "tools"))
+
+
+def _required_text(row: Mapping[str, Any], column: str) -> str:
+    text = as_text(row[column], column)
+    if not text.strip():
+        raise BadRow(f"{column} is empty.")
+    return text
+
+
+def _structured(value: Any, column: str) -> Any:
+    """A list as it is, or from the JSON text that a table's cell holds."""
+    if not isinstance(value, str):
+        return value
+    try:
+        return parse_json(value) if value.strip() else None
+    except BadRow as error:
+        raise BadRow(f"{column} is text, so it must hold a list in JSON: {error}") from error
+
+
+def _maybe_turns(value: Any, column: str) -> Any:
+    is_json = column != "text" and isinstance(value, str) and "".join(value[:64].split()).startswith('[{"')
+    return _structured(value, column) if is_json or isinstance(value, list) else None

@@ -1,0 +1,81 @@
+"""Rendering with a chat template, and what probing it reveals about its turns."""
+
+import datetime
+import functools
+import logging
+import re
+from os.path import commonprefix
+from typing import Any
+
+import jinja2
+
+from sft.data.conversation import BadRow, Message
+from sft.errors import UserError
+
+log = logging.getLogger(__name__)
+
+# Stands in for a message's content. It survives trimming, escaping and JSON.
+MARK = "zqMARK{}qz"
+MARKS = re.compile(MARK.format(r"(\d+)"))
+# Looks like a control token, whether or not this tokenizer has it.
+TOKEN_LIKE = re.compile(r"<[^\s<>]+>|\[[A-Z_/]+\]")
+# Some templates print today's date. A fixed one gives the same tokens whenever a run is resumed.
+TEMPLATE_DATE = datetime.datetime(2025, 1, 1)
+
+
+class Template:
+    def __init__(self, tokenizer: Any) -> None:
+        self.tokenizer = tokenizer
+        added = sorted((token for token in tokenizer.get_added_vocab() if token.strip()), key=len, reverse=True)
+        self._added = set(added)
+        self._control = re.compile(r"\s*(" + "|".join([*map(re.escape, added), TOKEN_LIKE.pattern]) + ")")
+        turns = [{"role": role, "content": MARK.format(i)} for i, role in enumerate(["user", "assistant"] * 2)]
+        try:
+            text = self.render(turns)
+        except BadRow as error:
+            raise UserError(f"Even on a plain conversation, {error} Set chat_template_path to another.") from error
+        if MARKS.findall(text) != ["0", "1", "2", "3"]:
+            raise UserError("The chat template does not show each plain text turn once. Set chat_template_path.")
+        between, self.tail = MARKS.split(text)[4::4]
+        self.stop = self._find_stop(between, self.tail)
+        """What ends an assistant's turn; empty if the template has nothing that does."""
+
+    def render(self, messages: list[Message], tools: list[Any] | None = None, prompt: bool = False) -> str:
+        try:
+            return self.tokenizer.apply_chat_template(
+                messages, tools=tools, add_generation_prompt=prompt, tokenize=False, strftime_now=TEMPLATE_DATE.strftime
+            )
+        except (jinja2.TemplateError, TypeError, ValueError, AttributeError, LookupError) as error:
+            raise BadRow(f"the chat template failed: {str(error).rstrip('.')}.") from error
+
+    @functools.cached_property
+    def header(self) -> str:
+        """What the template adds to ask for a reply."""
+        turns = [{"role": "user", "content": MARK.format(0)}]
+        without, asking = (self.render(turns, prompt=prompt) for prompt in (False, True))
+        return asking[len(commonprefix([without, asking])) :]
+
+    def stop_length(self, text: str, at: int) -> int:
+        """How many characters, from the end of a reply at `at`, end its turn."""
+        if not self.stop or text.startswith(self.stop, at):
+            return len(self.stop)
+        match = self._control.match(text, at)
+        return match.end() - at if match else 0
+
+    def _find_stop(self, between: str, tail: str) -> str:
+        eos = self.tokenizer.eos_token
+        shared = commonprefix([between, tail])
+        match = self._control.match(tail)
+        stop = match[0] if match else ""
+        if eos and eos in shared and not shared[len(stop) : shared.index(eos)][:1].isspace():
+            # The reply closes with other marks first, and generation stops only at the last of them.
+            stop = shared[: shared.index(eos) + len(eos)]
+        elif match and match[1] not in self._added:
+            log.warning(
+                "The chat template ends a turn with %s, which this tokenizer has no token for. The model will learn to "
+                "spell it out, so serve it with that stop string.",
+                match[1],
+            )
+        if not stop and not eos:
+            raise UserError("Neither the chat template nor the tokenizer has a token to stop on. Set tokenizer_path.")
+        return stop

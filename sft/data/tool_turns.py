@@ -1,0 +1,152 @@
+"""Finding replies that a template lays out itself: tool calls and reasoning.
+
+Each reply is swapped for a mark in turn. Where the two renderings part, the reply starts. Whatever is found is then
+checked to hold all of the reply, and a conversation that fails a check is refused.
+"""
+
+import json
+import re
+from os.path import commonprefix
+from typing import Any
+
+from sft.data.conversation import BadRow, Message, strings_in
+from sft.data.template import MARK, MARKS, TOKEN_LIKE, Template
+
+Span = tuple[int, int]
+THINKING = re.compile(r"\s*<think>(.*?)</think>(.*)", re.DOTALL)
+ADVICE = "Set chat_template_path to a template that can express it."
+
+
+def locate_by_turn(
+    template: Template, messages: list[Message], tools: list[Any] | None, first_number: int
+) -> tuple[str, dict[int, Span]]:
+    messages, text = _render_calls(template, messages, tools)
+    replies = [index for index, message in enumerate(messages) if message["role"] == "assistant"]
+    spans, floor = {}, 0
+    for index in replies:
+        name = f"message {index + first_number} (assistant)"
+        start = _start(template, messages, tools, index, text, name)
+        end = _end(template, messages, tools, index, text, start)
+        _check_reply(messages[index], text[start:end], name, needs_reasoning=index == replies[-1])
+        if not floor <= start < end:
+            raise BadRow(f"cannot tell where the chat template puts {name}. {ADVICE}")
+        spans[index], floor = (start, end), end
+    _check_context(template, messages, tools, text, spans, first_number)
+    return text, spans
+
+
+def without_earlier_reasoning(messages: list[Message], text: str, spans: dict[int, Span]) -> bool:
+    """Whether the template left out the reasoning of a past turn, as reasoning models' templates do on purpose."""
+    return any(not _shows(text[slice(*span)], _parts(messages[index])[0]) for index, span in spans.items())
+
+
+def _render_calls(template: Template, messages: list[Message], tools: list[Any] | None) -> tuple[list[Message], str]:
+    """Most templates want arguments as an object. Some want JSON text, and fail or print Python's repr otherwise."""
+    arguments = [call["function"]["arguments"] for message in messages for call in message.get("tool_calls", [])]
+    try:
+        text = template.render(messages, tools)
+        if not any(value and repr(value) in text for value in arguments):
+            return messages, text
+    except BadRow:
+        if not arguments:
+            raise
+
+    def as_text(call: dict[str, Any]) -> dict[str, Any]:
+        encoded = json.dumps(call["function"]["arguments"], ensure_ascii=False)
+        return call | {"function": call["function"] | {"arguments": encoded}}
+
+    retry = [m | {"tool_calls": list(map(as_text, m["tool_calls"]))} if "tool_calls" in m else m for m in messages]
+    try:
+        return retry, template.render(retry, tools)
+    except BadRow:
+        # The first form is the usual one, so its error is the one that says what is wrong.
+        return messages, template.render(messages, tools)
+
+
+def _start(template: Template, messages: list[Message], tools: Any, index: int, text: str, name: str) -> int:
+    # Later turns decide how some templates show this one, so they stay. Results of the calls go with the calls.
+    later = messages[index + 1 :]
+    while later and later[0]["role"] == "tool":
+        later = later[1:]
+    if "tool_calls" in messages[index]:
+        later = later[next((i for i, message in enumerate(later) if message["role"] == "user"), len(later)) :]
+    swapped = [*messages[:index], {"role": "assistant", "content": MARK.format(index)}, *later]
+    before, found, _ = template.render(swapped, tools).partition(MARK.format(index))
+    if not found:
+        raise BadRow(f"the chat template drops {name}. {ADVICE}")
+    shared = len(commonprefix([before, text]))
+    if shared == len(before):
+        return shared
+    # The renderings part before the mark: the reply opens with text of the template's own, right after the header.
+    header = template.header.partition("<think>")[0]
+    opening = before.rfind(header) if header.strip() else -1
+    if opening >= 0 and shared >= opening + len(template.header) and before.startswith(template.header, opening):
+        return opening + len(template.header)
+    if opening >= 0 and shared >= opening + len(header):
+        return opening + len(header)
+    if not before[shared:].strip():
+        return shared
+    raise BadRow(f"cannot tell where the chat template starts {name}. {ADVICE}")
+
+
+def _end(template: Template, messages: list[Message], tools: Any, index: int, text: str, start: int) -> int:
+    if not template.stop:
+        # With nothing to close it, the reply is what the template writes when it is the last turn.
+        alone = template.render(messages[: index + 1], tools).removesuffix(template.tail)
+        return len(alone) if text.startswith(alone) else start
+    stops = {template.stop.strip()}
+    if "tool_calls" in messages[index]:
+        # A call may close with a token of its own.
+        alone = template.render(messages[: index + 1], tools).removesuffix(template.tail[len(template.stop) :])
+        closing = TOKEN_LIKE.findall(alone[-64:])
+        stops |= {closing[-1]} if closing and alone.endswith(closing[-1]) else set()
+    pattern = re.compile("|".join(map(re.escape, stops)))
+    literal = sum(len(pattern.findall(string)) for string in strings_in(messages[index]))
+    ends = [match.end() for match in pattern.finditer(text, start)]
+    return ends[literal] if literal < len(ends) else start
+
+
+def _check_reply(message: Message, shown: str, name: str, needs_reasoning: bool) -> None:
+    reasoning, answer = _parts(message)
+    for call in message.get("tool_calls", []):
+        function = call["function"]
+        arguments = (
+            json.loads(function["arguments"]) if isinstance(function["arguments"], str) else function["arguments"]
+        )
+        if not all(_shows(shown, piece) for piece in (function["name"], *arguments, *strings_in(arguments))):
+            raise BadRow(f"the chat template drops the tool call {function['name']} of {name}. {ADVICE}")
+        if any(f'\\"{key}\\":' in shown and f'"{key}":' not in shown for key in arguments):
+            raise BadRow(f"the chat template escapes the arguments of the tool call in {name} twice. {ADVICE}")
+    if not _shows(shown, answer):
+        raise BadRow(f"the chat template drops or changes the content of {name}. {ADVICE}")
+    if needs_reasoning and not _shows(shown, reasoning):
+        raise BadRow(f"the chat template drops the reasoning of {name}. {ADVICE}")
+
+
+def _check_context(
+    template: Template, messages: list[Message], tools: Any, text: str, spans: dict[int, Span], first_number: int
+) -> None:
+    """Everything that is not a reply must be shown, and outside the replies."""
+    marked = [m if index in spans else m | {"content": MARK.format(index)} for index, m in enumerate(messages)]
+    present = set(map(int, MARKS.findall(template.render(marked, tools))))
+    edges = [0, *(edge for span in spans.values() for edge in span), len(text)]
+    context = "\n".join(text[start:end] for start, end in zip(edges[::2], edges[1::2], strict=True))
+    for index, message in enumerate(messages):
+        if index not in spans and (index not in present or not _shows(context, message["content"])):
+            name = f"message {index + first_number} ({message['role']})"
+            raise BadRow(f"the chat template drops or changes {name}. {ADVICE}")
+    for tool in tools or []:
+        if not _shows(context, tool["function"]["name"]) or text == template.render(messages):
+            raise BadRow(f"the chat template drops the definition of the tool {tool['function']['name']}. {ADVICE}")
+
+
+def _parts(message: Message) -> tuple[str, str]:
+    """A reply's reasoning and its answer."""
+    if match := THINKING.fullmatch(message["content"]):
+        return match[1], match[2]
+    return message.get("reasoning_content", ""), message["content"]
+
+
+def _shows(text: str, piece: str) -> bool:
+    piece = piece.strip()
+    return piece in text or any(json.dumps(piece, ensure_ascii=escape)[1:-1] in text for escape in (False, True))
