@@ -1,0 +1,85 @@
+"""What happens around each step of Tunix's loop: feeding it, timing it, and handing the time to the logger."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import grain
+from tunix.sft import hooks
+
+from sft.data.batches import Batch, Tokens
+from sft.metrics.clock import StepClock
+from sft.metrics.logger import BufferedLogger
+
+PREFETCH = grain.ReadOptions(num_threads=1, prefetch_buffer_size=2)
+
+
+class Hooks(hooks.TrainingHooks, hooks.DataHooks):
+    """`may_continue` is asked before each update, and `is_interrupted` before each eval batch."""
+
+    def __init__(
+        self,
+        clock: StepClock,
+        logger: BufferedLogger,
+        train: grain.MapDataset[Batch] | None,
+        eval: grain.MapDataset[Batch] | None,
+        may_continue: Callable[[], bool] = lambda: True,
+        is_interrupted: Callable[[], bool] = lambda: False,
+    ) -> None:
+        self._clock, self._logger, self._train, self._eval = clock, logger, train, eval
+        self._may_continue, self._is_interrupted = may_continue, is_interrupted
+        self._train_batches: Iterator[Batch] = iter(())
+        self._eval_batches: Iterator[Batch] = iter(())
+        self._batch: Any = None
+        self._eval_index = 0
+        self._cleanup = contextlib.ExitStack()
+
+    def on_train_start(self, train_ctx: Any) -> None:
+        if self._train is not None and train_ctx.train_steps < len(self._train):
+            batches = iter(self._train[train_ctx.train_steps :].to_iter_dataset(PREFETCH))
+            self._train_batches = self._cleanup.enter_context(contextlib.closing(batches))
+
+    def load_next_train_batch(self, train_ctx: Any) -> Tokens | None:
+        return self._load(self._train_batches) if self._may_continue() else None
+
+    def on_train_step_start(self, train_ctx: Any) -> None:
+        self._clock.start()
+
+    def on_train_step_dispatched(self, train_ctx: Any, metrics: Any) -> None:
+        timed = self._clock.stop("train", metrics)
+        self._logger.add_train(train_ctx.train_steps + 1, timed, self._batch.examples, self._batch.lengths)
+        self._logger.flush(keep=1)
+
+    def on_train_step_end(self, train_ctx: Any, train_step: int, train_loss: float) -> None:
+        """Unused: Tunix calls it a step late, after whatever eval came between, and never for the last step."""
+
+    def on_train_end(self, train_ctx: Any) -> None:
+        self._cleanup.close()
+
+    @contextlib.contextmanager
+    def eval_pass(self) -> Iterator[None]:
+        assert self._eval is not None
+        self._eval_index = 0
+        with contextlib.closing(iter(self._eval.to_iter_dataset(PREFETCH))) as self._eval_batches:
+            yield
+
+    def load_next_eval_batch(self, train_ctx: Any) -> Tokens | None:
+        return None if self._eval_index and self._is_interrupted() else self._load(self._eval_batches)
+
+    def on_eval_step_start(self, train_ctx: Any) -> None:
+        self._clock.start()
+
+    def on_eval_step_dispatched(self, train_ctx: Any, metrics: Any) -> None:
+        assert self._eval is not None
+        timed = self._clock.stop("eval", metrics)
+        self._logger.add_eval(train_ctx.train_steps, timed, self._batch.examples, self._eval_index, len(self._eval))
+        self._logger.flush(keep=1)
+        self._eval_index += 1
+
+    def on_eval_step_end(self, train_ctx: Any, eval_loss: float) -> None:
+        """Unused: `eval_loss` is not weighted by tokens, and reading it would stall the loop."""
+
+    def _load(self, batches: Iterator[Batch]) -> Tokens | None:
+        with self._clock.loading():
+            self._batch = next(batches, None)
+        return self._batch and self._batch.tokens

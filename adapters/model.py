@@ -1,0 +1,46 @@
+"""Our decoder, with the call signature of Tunix's models."""
+
+import jax.numpy as jnp
+from flax import nnx
+from jaxtyping import Array, Int, Shaped
+
+from sft.models.decoder import Decoder
+
+
+class TunixMaxTextAdapter(nnx.Module):
+    def __init__(self, base_model: Decoder) -> None:
+        self.base = base_model
+
+    def __call__(
+        self,
+        input_tokens: Int[Array, "batch length"],
+        positions: Int[Array, "batch length"],
+        cache: None = None,
+        attention_mask: Shaped[Array, "batch ..."] | None = None,
+        decoder_segment_ids: Int[Array, "batch length"] | None = None,
+        output_hidden_states: bool = False,
+    ) -> tuple[Array, None]:
+        """Returns logits, or the last hidden states if asked, and no cache.
+
+        Attention is always causal. Without `decoder_segment_ids`, padding and the borders between packed examples are
+        read from `attention_mask` and from `positions` that restart.
+        """
+        if cache is not None:
+            raise ValueError("TunixMaxTextAdapter is for training, and takes no cache.")
+        if decoder_segment_ids is None:
+            decoder_segment_ids = _segments(jnp.asarray(positions), attention_mask)
+        forward = self.base.hidden_states if output_hidden_states else self.base
+        output = forward(
+            decoder_input_tokens=input_tokens, decoder_positions=positions, decoder_segment_ids=decoder_segment_ids
+        )
+        return output, None
+
+
+def _segments(positions: Array, attention_mask: Array | None) -> Array:
+    """Takes a [batch, length] mask of real tokens, or Tunix's [batch, query, key] one."""
+    mask = jnp.ones(positions.shape, bool) if attention_mask is None else jnp.asarray(attention_mask, bool)
+    starts = positions == 0
+    if mask.ndim == 3:
+        starts |= ~jnp.tril(mask, k=-1).any(axis=-1)
+        mask = jnp.diagonal(mask, axis1=1, axis2=2)
+    return jnp.where(mask, 1 + jnp.cumsum(starts & mask, axis=1), 0)

@@ -1,0 +1,149 @@
+"""The train and eval steps, each compiled once, ahead of the loop.
+
+They replace Tunix's, which keep a second copy of the model, build all logits, and average microbatches by count instead
+of by tokens.
+"""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+from flax import nnx
+
+from sft.adapters.model import TunixMaxTextAdapter
+from sft.data.batches import Tokens
+from sft.loss import chunk_size, summed_cross_entropy
+from sft.sharding import Layout
+
+TOKEN_AXES = (None, "activation_batch", "activation_length")
+
+
+class TrainStep:
+    """Updates `model` and `optimizer` in place, and returns what Tunix expects: loss, metrics, gradient norm."""
+
+    def __init__(
+        self,
+        model: TunixMaxTextAdapter,
+        optimizer: nnx.Optimizer,
+        schedule: optax.Schedule,
+        layout: Layout,
+        shape: tuple[int, int, int],
+    ) -> None:
+        self._model_structure, self._trained, self._frozen = nnx.split(model, optimizer.wrt, ...)
+        self._optimizer_structure, self._optimizer = nnx.split(optimizer)
+        self._schedule, self._layout = schedule, layout
+        self._healthy: Any = jax.ShapeDtypeStruct((), bool, sharding=layout.sharding())
+        state = (self._trained, self._optimizer, self._healthy)
+        # Without this, a layout that drifts would make the next call's inputs differ from the compiled ones.
+        out_shardings = (jax.tree.map(lambda x: x.sharding, state), layout.sharding())
+
+        def train_step(state: Any, frozen: nnx.State, tokens: Tokens) -> Any:
+            return self._step(*state, frozen, tokens)
+
+        with _tracing(model, layout):
+            jitted = jax.jit(train_step, donate_argnums=0, out_shardings=out_shardings)
+            self.compiled = jitted.lower(state, self._frozen, _token_shapes(shape, layout)).compile()
+
+    def __call__(self, tokens: Tokens) -> tuple[jax.Array, dict[str, jax.Array], jax.Array]:
+        if isinstance(self._healthy, jax.ShapeDtypeStruct):
+            self._healthy = jax.device_put(True, self._healthy.sharding)
+        state, metrics = self.compiled((self._trained, self._optimizer, self._healthy), self._frozen, tokens)
+        trained, optimizer, self._healthy = state
+        # These states hold the very variables of the model and the optimizer.
+        for old, new in zip(*map(_variables, [(self._trained, self._optimizer), (trained, optimizer)]), strict=True):
+            old.set_raw_value(new.get_raw_value())
+        return metrics["learning/loss"], metrics, metrics["learning/grad_norm"]
+
+    def _step(
+        self, trained: nnx.State, optimizer_state: nnx.State, healthy: Any, frozen: nnx.State, tokens: Tokens
+    ) -> Any:
+        total_weights = tokens.loss_mask.sum()
+        shardings = jax.tree.map(lambda x: x.sharding, self._trained)
+
+        def gradient(index: Any) -> tuple[Any, nnx.State]:
+            def share_of_loss(trained: nnx.State) -> Any:
+                model = nnx.merge(self._model_structure, trained, frozen)
+                return _summed_loss(model, tokens, index, self._layout) / jnp.maximum(total_weights, 1)
+
+            loss, gradients = jax.value_and_grad(share_of_loss)(trained)
+            gradients = jax.tree.map(lambda g: g.astype(jnp.float32), gradients)
+            return loss, jax.lax.with_sharding_constraint(gradients, shardings)
+
+        if len(tokens.ids) == 1:
+            loss, gradients = gradient(0)
+        else:
+            # Filled from the front, so the empty microbatches of a ramp-up or a last batch cost nothing.
+            filled = tokens.segment_ids.any(axis=(1, 2)).sum()
+            zeros = jnp.zeros(()), jax.tree.map(lambda x: jnp.zeros_like(x, jnp.float32), trained)
+            loss, gradients = jax.lax.fori_loop(
+                0, filled, lambda i, sums: jax.tree.map(jnp.add, sums, gradient(i)), zeros
+            )
+
+        model = nnx.merge(self._model_structure, trained, frozen, copy=True)
+        optimizer = nnx.merge(self._optimizer_structure, optimizer_state, copy=True)
+        metrics = {
+            "learning/loss": loss,
+            "learning/total_weights": total_weights,
+            "learning/grad_norm": optax.tree.norm(gradients),
+            "learning/current_learning_rate": jnp.float32(self._schedule(optimizer.step[...].astype(jnp.int32))),
+        }
+        optimizer.update(model, gradients)
+        # The host learns of a NaN a step late, when the old state is long donated. So the device keeps it, for good.
+        healthy &= jnp.isfinite(loss) & jnp.isfinite(metrics["learning/grad_norm"])
+        updated = nnx.state(model, optimizer.wrt), nnx.state(optimizer)
+        kept = jax.tree.map(lambda new, old: jnp.where(healthy, new, old), updated, (trained, optimizer_state))
+        return (*kept, healthy), metrics
+
+
+class EvalStep:
+    """Returns what Tunix expects: a loss and metrics. Parameters keep their training layout."""
+
+    def __init__(self, model: TunixMaxTextAdapter, layout: Layout, shape: tuple[int, int, int]) -> None:
+        structure, self._state = nnx.split(model)
+
+        def eval_step(state: nnx.State, tokens: Tokens) -> dict[str, jax.Array]:
+            total = _summed_loss(nnx.merge(structure, state), tokens, 0, layout)
+            return {"loss_sum": total, "total_weights": tokens.loss_mask.sum()}
+
+        with _tracing(model, layout):
+            jitted = jax.jit(eval_step, out_shardings=layout.sharding())
+            self.compiled = jitted.lower(self._state, _token_shapes(shape, layout)).compile()
+
+    def __call__(self, tokens: Tokens) -> tuple[jax.Array, dict[str, jax.Array]]:
+        metrics = self.compiled(self._state, tokens)
+        return metrics["loss_sum"], metrics
+
+
+def place(tokens: Tokens, layout: Layout) -> Tokens:
+    """Every process builds the whole batch and feeds its own devices' parts. Safe in a prefetch thread."""
+    sharding = layout.sharding(TOKEN_AXES, tokens.ids.shape)
+    return Tokens(*(jax.make_array_from_callback(x.shape, sharding, x.__getitem__) for x in tokens))
+
+
+def _summed_loss(model: TunixMaxTextAdapter, tokens: Tokens, index: Any, layout: Layout) -> jax.Array:
+    ids, positions, segment_ids, loss_mask = (x[index] for x in tokens)
+    hidden, _ = model(ids, positions, decoder_segment_ids=segment_ids, output_hidden_states=True)
+    # An example's first token is never supervised, so no target comes from the next example or from the row's start.
+    targets, supervised = jnp.roll(ids, -1, axis=1), jnp.roll(loss_mask, -1, axis=1)
+    cap, chunk = model.base.spec.logit_soft_cap, chunk_size(layout.mesh.devices.flat[0].platform)
+    return summed_cross_entropy(hidden, model.base.output_table, targets, supervised, cap=cap, chunk=chunk)
+
+
+@contextlib.contextmanager
+def _tracing(model: TunixMaxTextAdapter, layout: Layout) -> Iterator[None]:
+    # Left to themselves, accelerators multiply float32 at lower precision.
+    precision = "highest" if model.base.dtype == "float32" else "default"
+    with layout.active(), jax.default_matmul_precision(precision):
+        yield
+
+
+def _token_shapes(shape: tuple[int, int, int], layout: Layout) -> Tokens:
+    sharding = layout.sharding(TOKEN_AXES, shape)
+    return Tokens(*(jax.ShapeDtypeStruct(shape, dtype, sharding=sharding) for dtype in ("int32",) * 3 + ("bool",)))
+
+
+def _variables(states: Any) -> list[nnx.Variable]:
+    return jax.tree.leaves(states, is_leaf=lambda x: isinstance(x, nnx.Variable))

@@ -1,0 +1,20 @@
+"""Fine-tune Hugging Face language models in JAX.
+
+run = sft.finetune(model="smollm2-135m", train_file="chats.jsonl")
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from sft.errors import Interrupted, RunFailed, UserError
+
+if TYPE_CHECKING:
+    from sft.run import Run, finetune, open_run
+
+__all__ = ["Interrupted", "Run", "RunFailed", "UserError", "finetune", "open_run"]
+
+
+def __getattr__(name: str) -> Any:
+    if name in __all__:
+        return getattr(importlib.import_module("sft.run"), name)
+    raise AttributeError(f"module 'sft' has no attribute {name!r}")

@@ -1,0 +1,84 @@
+"""What every command shares: `--help`, logging to stderr, and exit codes."""
+
+import logging
+import signal
+import sys
+import textwrap
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+from tqdm import tqdm
+
+from sft.config import Config, parse_arguments
+from sft.config.load import FIELDS
+from sft.errors import Interrupted, RunFailed, UserError
+
+
+class _Stderr(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        prefix = "warning: " if record.levelno >= logging.WARNING else ""
+        tqdm.write(prefix + record.getMessage(), file=sys.stderr)  # Keeps a progress bar below the text.
+
+
+def run_command(usage: str | None, command: Callable[[dict[str, Any]], None], arguments: Sequence[str] | None) -> int:
+    """Calls `command` with the keys of the command line, and returns the exit code."""
+    arguments = sys.argv[1:] if arguments is None else arguments
+    if {"--help", "-h"} & set(arguments):
+        print(usage, *_key_help(), sep="\n")
+        return 0
+    logger, handler = logging.getLogger("sft"), _Stderr()
+    logger.addHandler(handler)
+    logger.setLevel(logging.INFO)
+    logger.propagate = False  # absl puts a handler of its own on the root logger.
+    try:
+        command(parse_arguments(arguments))
+    except (UserError, RunFailed) as error:
+        print(f"error: {error}", file=sys.stderr)
+        return 2 if isinstance(error, UserError) else 1
+    except KeyboardInterrupt as error:
+        print(str(error) or "Stopped.", file=sys.stderr)
+        return 128 + (error.signal_number if isinstance(error, Interrupted) else signal.SIGINT)
+    finally:
+        logger.removeHandler(handler)
+        logger.propagate = True
+    return 0
+
+
+def key_groups() -> dict[str, list[tuple[str, str, str]]]:
+    """Each group's title, and the name, default and meaning of its keys."""
+
+    def default(key: str) -> str:
+        value = FIELDS[key].default
+        if FIELDS[key].is_required() or value in (None, ()):
+            return ""
+        return str(value).lower() if isinstance(value, bool) else str(value)
+
+    return {
+        str(group.__doc__): [
+            (key, default(key), str(field.description))
+            for key, field in FIELDS.items()
+            if key.partition(".")[0] in getattr(group, "model_fields")  # noqa: B009 (untyped)
+        ]
+        for group in reversed(Config.__bases__)
+    }
+
+
+def take_option(keys: dict[str, Any], name: str, kind: Callable[[str], Any] | Mapping[str, Any], default: Any) -> Any:
+    """Takes out a key that belongs to one command. `kind` converts it, or lists the choices."""
+    if name not in keys:
+        return default
+    value = keys.pop(name)
+    try:
+        return kind[value.lower()] if isinstance(kind, Mapping) else kind(value)
+    except (KeyError, ValueError, TypeError) as error:
+        expected = " or ".join(kind) if isinstance(kind, Mapping) else f"a value of type {kind.__name__}"
+        raise UserError(f"{name}={value}: expected {expected}.") from error
+
+
+def _key_help() -> Iterator[str]:
+    for title, keys in key_groups().items():
+        yield f"\n{title}"
+        for key, default, meaning in keys:
+            yield textwrap.fill(
+                meaning, 120, initial_indent=f"  {key}={default} ".ljust(44), subsequent_indent=" " * 44
+            )

@@ -1,0 +1,110 @@
+"""The run folder. docs/runs.md describes its files."""
+
+import contextlib
+import json
+import logging
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import filelock
+import yaml
+
+from sft.config import Config
+from sft.config.load import flatten
+from sft.config.schema import FORMAT_VERSION
+from sft.errors import UserError
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class RunFolder:
+    path: Path
+
+    @classmethod
+    def of(cls, config: Config) -> "RunFolder":
+        return cls(Path(config.base_output_directory).expanduser().absolute() / str(config.run_name))
+
+    @classmethod
+    def open(cls, path: str | Path) -> "RunFolder":
+        folder = cls(Path(path).expanduser().absolute())
+        if not folder.exists:
+            raise UserError(f"run={path} is not a run folder: it has no config.yml.")
+        return folder
+
+    @property
+    def exists(self) -> bool:
+        return (self.path / "config.yml").is_file()
+
+    @property
+    def metrics_file(self) -> Path:
+        return self.path / "metrics.jsonl"
+
+    @property
+    def checkpoints(self) -> Path:
+        return self.path / "checkpoints"
+
+    @property
+    def tensorboard(self) -> Path:
+        return self.path / "tensorboard"
+
+    @property
+    def tokenizer(self) -> Path:
+        return self.path / "tokenizer"
+
+    @contextlib.contextmanager
+    def locked(self) -> Iterator[None]:
+        """Creates the folder and keeps other runs out. The lock ends with the process, however that ends."""
+        with contextlib.ExitStack() as stack:
+            try:
+                self.path.mkdir(parents=True, exist_ok=True)
+                stack.enter_context(filelock.FileLock(self.path.with_name(f".{self.path.name}.lock"), blocking=False))
+            except filelock.Timeout as error:
+                raise UserError(f"{self.path} is in use by a live run. Wait for it, or change run_name.") from error
+            except OSError as error:
+                raise UserError(f"Cannot write {self.path}: {error.strerror}. Change base_output_directory.") from error
+            yield
+
+    def settings(self) -> dict[str, Any]:
+        """The stored keys, flat."""
+        stored = flatten(yaml.safe_load((self.path / "config.yml").read_text(encoding="utf-8")))
+        if (version := stored.pop("format_version", None)) != FORMAT_VERSION:
+            raise UserError(
+                f"{self.path} has format version {version}; this release reads {FORMAT_VERSION}. Upgrade it."
+            )
+        return stored
+
+    def write_settings(self, config: Config) -> None:
+        content = {"format_version": FORMAT_VERSION} | config.model_dump(mode="json")
+        self.write("config.yml", yaml.safe_dump(content, sort_keys=False, allow_unicode=True))
+
+    def read_json(self, name: str) -> dict[str, Any]:
+        """Empty if the file is not there."""
+        path = self.path / name
+        return json.loads(path.read_bytes()) if path.exists() else {}
+
+    def write_json(self, name: str, content: dict[str, Any]) -> None:
+        self.write(name, json.dumps(content, indent=2) + "\n")
+
+    def write(self, name: str, text: str) -> None:
+        """All or nothing."""
+        partial = self.path / f".{name}.partial"
+        partial.write_text(text, encoding="utf-8")
+        partial.replace(self.path / name)
+
+    def metrics(self) -> list[dict[str, Any]]:
+        text = self.metrics_file.read_text(encoding="utf-8") if self.metrics_file.exists() else ""
+        # What follows the last newline is a line that was being written when the run was killed.
+        return [json.loads(line) for line in text.split("\n")[:-1]]
+
+    def rewind_metrics(self, step: int) -> None:
+        """Keeps the lines up to a checkpoint. Later ones are about to be run again, and are set aside."""
+        lines = self.metrics()
+        kept = [line for line in lines if step and line["step"] <= step]
+        if later := lines[len(kept) :]:
+            log.info("Lines after step %d have no checkpoint, and move to metrics.discarded.jsonl.", step)
+            with (self.path / "metrics.discarded.jsonl").open("a", encoding="utf-8") as file:
+                file.writelines(json.dumps(line) + "\n" for line in later)
+        self.write(self.metrics_file.name, "".join(json.dumps(line) + "\n" for line in kept))

@@ -1,0 +1,1 @@
+"""One clock and one logger, for train and eval alike."""

@@ -1,0 +1,63 @@
+"""The arithmetic that a train step needs, and the most that a chip can do. docs/metrics.md gives the rules."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+from flax import nnx
+
+from sft.models.decoder import Decoder
+
+# Dense bfloat16 TFLOP/s of one JAX device, from the makers' data sheets. The first match in its kind counts.
+PEAK_TFLOPS = {
+    "TPU v4": 275,
+    "TPU v5 lite": 197,
+    "TPU v5e": 197,
+    "TPU v5": 459,
+    "TPU v6": 918,
+    "A100": 312,
+    "H100 PCIe": 756,
+    "H100 NVL": 835,
+    "H200 NVL": 835,
+    "H100": 989,
+    "H200": 989,
+    "L40S": 362,
+    "L40": 181,
+    "L4": 121,
+}
+
+
+def peak_tflops(device_kind: str) -> float | None:
+    return next((peak for name, peak in PEAK_TFLOPS.items() if name in device_kind), None)
+
+
+@dataclass(frozen=True)
+class FlopCount:
+    per_token: float
+    per_supervised_token: float
+    per_pair: dict[int | None, float]
+    """For a query and a key that it sees, summed over the layers that have each window."""
+
+    @classmethod
+    def of(cls, model: Decoder) -> "FlopCount":
+        matrices = [(path, v) for path, layers, v in model.parameters() if layers and v.ndim > 2]
+        frozen = any(isinstance(variable, nnx.LoRAParam) for _, variable in matrices)
+        # Forward, the input's gradient and the weight's gradient cost the same. Frozen weights skip the last.
+        base = 4 if frozen else 6
+        per_token = sum(
+            math.prod(v.shape) * v.get_metadata().get("active_share", 1) * (6 if isinstance(v, nnx.LoRAParam) else base)
+            for _, v in matrices
+        )
+        per_pair: dict[int | None, float] = {}
+        for attention in (layer.attention for layer in model.spec.layers):
+            per_pair[attention.window] = per_pair.get(attention.window, 0) + 6 * attention.pair_size
+        return cls(per_token, base * model.spec.vocab_size * model.spec.hidden_size, per_pair)
+
+    def __call__(self, lengths: np.ndarray, supervised_tokens: int) -> float:
+        """For one update on examples of these lengths."""
+        lengths = lengths.astype(np.float64)
+        total = self.per_token * lengths.sum() + self.per_supervised_token * supervised_tokens
+        for window, cost in self.per_pair.items():
+            reach = np.minimum(lengths, window or np.inf)
+            total += cost * (reach * (reach + 1) / 2 + (lengths - reach) * reach).sum()
+        return float(total)

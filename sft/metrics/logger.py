@@ -1,0 +1,96 @@
+"""The buffered logger. Steps are handed over as they are dispatched, and written in order once the device is done."""
+
+import math
+from collections import deque
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from sft.metrics.clock import Timed
+from sft.metrics.flops import FlopCount
+from sft.metrics.sinks import Line, Sink
+
+
+@dataclass(frozen=True)
+class NotFinite:
+    step: int
+    what: str
+    examples: np.ndarray
+    in_eval: bool
+
+
+class BufferedLogger:
+    def __init__(self, sinks: Sequence[Sink], flops: FlopCount, devices: int, peak_tflops: float | None = None) -> None:
+        self._sinks, self._flops, self._devices, self._peak_tflops = sinks, flops, devices, peak_tflops
+        self._pending: deque[tuple[Future[Timed], Callable[[Timed], None]]] = deque()
+        self._pass: list[Timed] = []
+        self._halted = False
+        self.not_finite: NotFinite | None = None
+        """The first step, train or eval, whose loss or gradient was NaN or infinite."""
+        self.evals: dict[int, Line] = {}
+
+    def add_train(self, step: int, timed: Future[Timed], examples: np.ndarray, lengths: np.ndarray) -> None:
+        self._pending.append((timed, lambda done: self._write_train(step, done, examples, lengths)))
+
+    def add_eval(self, step: int, timed: Future[Timed], examples: np.ndarray, index: int, batches: int) -> None:
+        """The eval line is written with the last of its batches, so a pass that is cut short writes nothing."""
+        self._pending.append((timed, lambda done: self._write_eval(step, done, examples, index, batches)))
+
+    def flush(self, keep: int = 0) -> None:
+        """Writes all but the newest `keep` steps. With one kept, the device has work while this waits."""
+        while len(self._pending) > keep:
+            timed, write = self._pending.popleft()
+            if not self._halted:
+                write(timed.result())
+
+    def _write_train(self, step: int, timed: Timed, examples: np.ndarray, lengths: np.ndarray) -> None:
+        values: dict[str, Any] = {key: value.item() for key, value in timed.outputs.items()}
+        for key, what in [("learning/loss", "loss"), ("learning/grad_norm", "gradient")]:
+            if not math.isfinite(values[key]):
+                # The device applied neither this update nor any that was queued behind it.
+                self._halted = True
+                self.not_finite = self.not_finite or NotFinite(
+                    step, f"{what} is {values[key]}", examples, in_eval=False
+                )
+                return
+        tokens, device_seconds = int(lengths.sum()), timed.seconds * self._devices
+        tflops = _rate(self._flops(lengths, values["learning/total_weights"]) / 1e12, device_seconds)
+        values |= {
+            "perf/step_time_seconds": timed.seconds,
+            "perf/tokens": tokens,
+            "perf/per_device_tokens_per_sec": _rate(tokens, device_seconds),
+            "perf/per_device_tflops_per_sec": tflops,
+        }
+        if self._peak_tflops:
+            values["perf/mfu"] = tflops / self._peak_tflops
+        self._write({"step": step} | values)
+
+    def _write_eval(self, step: int, timed: Timed, examples: np.ndarray, index: int, batches: int) -> None:
+        self._pass[index:] = [timed]
+        if not math.isfinite(total := timed.outputs["loss_sum"].item()):
+            self.not_finite = self.not_finite or NotFinite(step, f"eval loss is {total}", examples, in_eval=True)
+        for sink in self._sinks:
+            sink.eval_progress(index + 1, batches)
+        if index + 1 < batches or self.not_finite:
+            return
+        total, weights = (sum(t.outputs[key].item() for t in self._pass) for key in ("loss_sum", "total_weights"))
+        loss = _rate(total, weights)
+        self.evals[step] = {
+            "eval/avg_loss": loss,
+            "eval/avg_perplexity": math.exp(min(loss, 80)),  # Still finite in TensorBoard's float32.
+            "eval/total_weights": weights,
+            "eval/seconds": timed.end - self._pass[0].begin,
+            "eval/step_time_seconds": sum(t.seconds for t in self._pass) / batches,
+        }
+        self._write({"step": step} | self.evals[step])
+
+    def _write(self, line: Line) -> None:
+        for sink in self._sinks:
+            sink.write(line)
+
+
+def _rate(amount: float, per: float) -> float:
+    return amount / per if per > 0 else 0.0

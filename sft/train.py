@@ -1,0 +1,38 @@
+"""Fine-tunes a model. The same command again resumes it.
+
+usage: python -m sft.train [file.yml] model=NAME [train_file=FILE] [key=value ...]"""
+
+import sys
+import time
+from collections.abc import Sequence
+from typing import Any
+
+from sft import cli, process, run
+from sft.config import load_config
+
+
+def train(keys: dict[str, Any]) -> None:
+    started = time.perf_counter()
+    finished = run.train(load_config(keys), {}, started)
+
+    from sft.sharding.hosts import is_leader
+
+    if not is_leader():
+        return
+    if evals := [line for line in finished.metrics if "eval/avg_loss" in line]:
+        first, last = evals[0], evals[-1]
+        reached = ", which meets target_eval_loss" if finished.summary["status"] == "target_reached" else ""
+        print(
+            f"Eval loss went from {first['eval/avg_loss']:.4f} at step {first['step']} "
+            f"to {last['eval/avg_loss']:.4f} at step {last['step']}{reached}."
+        )
+    print(f"Results are in {finished.path}")
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    return cli.run_command(__doc__, train, arguments)
+
+
+if __name__ == "__main__":
+    process.keep_freed_memory()
+    sys.exit(main())
