@@ -1,0 +1,91 @@
+import os
+
+# Before JAX loads. Subprocesses inherit these too.
+os.environ |= {
+    "JAX_PLATFORMS": "cpu",
+    "JAX_NUM_CPU_DEVICES": "4",
+    "TPU_SKIP_MDS_QUERY": "1",
+    "HF_HUB_OFFLINE": "1",
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+    "OMP_NUM_THREADS": "1",
+    "TOKENIZERS_PARALLELISM": "false",
+    "WANDB_MODE": "offline",
+    "WANDB_ERROR_REPORTING": "false",
+}
+
+import functools
+import logging
+
+import hypothesis
+import jax
+import pytest
+
+import sft
+from tests import tiny
+
+hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=40)
+hypothesis.settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def home(tmp_path_factory):
+    """Keeps caches out of the real home folder, while letting the tests share compiled steps."""
+    os.environ["HOME"] = str(tmp_path_factory.mktemp("home"))
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.3)
+
+
+@pytest.fixture(scope="session")
+def model_folder(tmp_path_factory):
+    """Gives the folder of a tiny model of a family, as transformers saves it."""
+    return functools.cache(lambda family: tiny.save_model(family, tmp_path_factory.mktemp(family)))
+
+
+@pytest.fixture(scope="session")
+def chats(tmp_path_factory):
+    return tiny.write_jsonl(tmp_path_factory.mktemp("data") / "chats.jsonl", tiny.conversations(24, seed=1))
+
+
+@pytest.fixture(scope="session")
+def eval_chats(tmp_path_factory):
+    return tiny.write_jsonl(tmp_path_factory.mktemp("data") / "eval.jsonl", tiny.conversations(7, seed=2))
+
+
+@pytest.fixture
+def use_devices(monkeypatch):
+    everything = jax.devices()
+    return lambda count: monkeypatch.setattr(jax, "devices", lambda: everything[:count])
+
+
+@pytest.fixture
+def keys(model_folder, chats, eval_chats, tmp_path):
+    """The settings of the PyTorch reference in `tests.reference`, apart from the batch."""
+    return {
+        "model": model_folder("llama"),
+        "train_file": chats,
+        "eval_file": eval_chats,
+        "base_output_directory": tmp_path / "runs",
+        "run_name": "run",
+        "max_target_length": tiny.LENGTH,
+        "packing": False,
+        "enable_data_shuffling": False,
+        "steps": 3,
+        "learning_rate": 3e-3,
+        "lr_schedule_type": "constant",
+        "adam_weight_decay": 0.1,
+        "enable_checkpointing": False,
+    }
+
+
+@pytest.fixture
+def finetune(keys, use_devices):
+    def run(devices=1, **changes):
+        use_devices(devices)
+        return sft.finetune(**({"per_device_batch_size": 4 / devices} | keys | changes))
+
+    return run
+
+
+@pytest.fixture
+def logs(caplog):
+    caplog.set_level(logging.INFO, "sft")
+    return caplog

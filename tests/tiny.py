@@ -1,0 +1,116 @@
+"""Tiny models, a tokenizer and conversations, made with no download."""
+
+import json
+import random
+import subprocess
+import sys
+from pathlib import Path
+
+import tokenizers
+import torch
+import transformers
+
+ROOT = Path(__file__).parent.parent
+LENGTH = 64
+VOCAB_SIZE = 384
+WORDS = "the a cat dog bird sees likes eats small green old river stone and then why".split()  # noqa: SIM905
+TEMPLATE = (
+    "<s>{% for m in messages %}<|turn|>{{ m.role }}\n{{ m.content }}<|end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|turn|>assistant\n{% endif %}"
+)
+SHAPE = {
+    "vocab_size": VOCAB_SIZE,
+    "hidden_size": 32,
+    "intermediate_size": 48,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "bos_token_id": 0,
+    "eos_token_id": 2,
+    "pad_token_id": 2,
+}
+# Windows, caps and scalings are small enough to change the loss of a 30-token conversation.
+FAMILIES = {
+    "llama": {
+        "rope_parameters": {
+            "rope_type": "llama3",
+            "rope_theta": 100.0,
+            "factor": 8.0,
+            "low_freq_factor": 1.0,
+            "high_freq_factor": 4.0,
+            "original_max_position_embeddings": 32,
+        },
+    },
+    "gemma2": {
+        "num_hidden_layers": 5,
+        "head_dim": 16,
+        "query_pre_attn_scalar": 6,
+        "sliding_window": 5,
+        "attn_logit_softcapping": 2.0,
+        "final_logit_softcapping": 3.0,
+    },
+}
+
+
+def make_tokenizer(extra_special=(), template=TEMPLATE, bos="<s>", eos="<|end|>"):
+    backend = tokenizers.Tokenizer(tokenizers.models.BPE())
+    backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    backend.decoder = tokenizers.decoders.ByteLevel()
+    trainer = tokenizers.trainers.BpeTrainer(
+        vocab_size=VOCAB_SIZE,
+        special_tokens=["<s>", "<|turn|>", "<|end|>"],
+        initial_alphabet=tokenizers.pre_tokenizers.ByteLevel.alphabet(),
+        show_progress=False,
+    )
+    backend.train_from_iterator([" " + " ".join(WORDS), "user", "assistant", "system"], trainer)
+    backend.add_special_tokens([*extra_special, bos, eos])
+    backend.post_processor = tokenizers.processors.TemplateProcessing(
+        single=f"{bos} $A", special_tokens=[(bos, backend.token_to_id(bos))]
+    )
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=backend, bos_token=bos, eos_token=eos, pad_token=eos, chat_template=template
+    )
+
+
+def make_model(family, **changes):
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model(family, **(SHAPE | FAMILIES[family] | changes))
+    model = transformers.AutoModelForCausalLM.from_config(config)
+    with torch.no_grad():
+        for name, tensor in model.state_dict().items():
+            # Far from the usual start, where norms are all ones, biases zeros and attention uniform.
+            tensor.copy_(torch.randn_like(tensor) * 0.2 + (tensor if "norm" in name else 0))
+    return model
+
+
+def save_model(family, folder, dtype=torch.float32, **changes):
+    make_model(family, **changes).to(dtype).save_pretrained(folder, max_shard_size="60KB")
+    make_tokenizer().save_pretrained(folder)
+    return folder
+
+
+def conversations(count, seed):
+    draw = random.Random(seed)
+
+    def turn(role):
+        return {"role": role, "content": " ".join(draw.choices(WORDS, k=draw.randint(1, 8)))}
+
+    return [{"messages": [turn(role) for role in ["user", "assistant"] * draw.randint(1, 2)]} for _ in range(count)]
+
+
+def write_jsonl(path, rows):
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return path
+
+
+def column(run, key):
+    return [line[key] for line in run.metrics if key in line]
+
+
+def arguments(keys):
+    return [f"{key}={value}" for key, value in keys.items()]
+
+
+def start(command, keys, **options):
+    options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True, "cwd": ROOT} | options
+    return subprocess.Popen([sys.executable, "-m", f"sft.{command}", *arguments(keys)], **options)
