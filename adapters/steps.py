@@ -17,6 +17,7 @@ from sft.adapters.model import TunixMaxTextAdapter
 from sft.data.batches import Tokens
 from sft.loss import chunk_size, summed_cross_entropy
 from sft.sharding import Layout
+from sft.process import compiler_options
 
 TOKEN_AXES = (None, "activation_batch", "activation_length")
 
@@ -45,7 +46,7 @@ class TrainStep:
 
         with _tracing(model, layout):
             jitted = jax.jit(train_step, donate_argnums=0, out_shardings=out_shardings)
-            self.compiled = jitted.lower(state, self._frozen, _token_shapes(shape, layout)).compile()
+            self.compiled = jitted.lower(state, self._frozen, _token_shapes(shape, layout)).compile(compiler_options(layout.platform))
 
     def __call__(self, tokens: Tokens) -> tuple[jax.Array, dict[str, jax.Array], jax.Array]:
         if isinstance(self._healthy, jax.ShapeDtypeStruct):
@@ -110,7 +111,7 @@ class EvalStep:
 
         with _tracing(model, layout):
             jitted = jax.jit(eval_step, out_shardings=layout.sharding())
-            self.compiled = jitted.lower(self._state, _token_shapes(shape, layout)).compile()
+            self.compiled = jitted.lower(self._state, _token_shapes(shape, layout)).compile(compiler_options(layout.platform))
 
     def __call__(self, tokens: Tokens) -> tuple[jax.Array, dict[str, jax.Array]]:
         metrics = self.compiled(self._state, tokens)
@@ -128,7 +129,7 @@ def _summed_loss(model: TunixMaxTextAdapter, tokens: Tokens, index: Any, layout:
     hidden, _ = model(ids, positions, decoder_segment_ids=segment_ids, output_hidden_states=True)
     # An example's first token is never supervised, so no target comes from the next example or from the row's start.
     targets, supervised = jnp.roll(ids, -1, axis=1), jnp.roll(loss_mask, -1, axis=1)
-    cap, chunk = model.base.spec.logit_soft_cap, chunk_size(layout.mesh.devices.flat[0].platform)
+    cap, chunk = model.base.spec.logit_soft_cap, chunk_size(layout.platform)
     return summed_cross_entropy(hidden, model.base.output_table, targets, supervised, cap=cap, chunk=chunk)
 
 

@@ -106,6 +106,11 @@ class Assembly:
             return self.config.remat_policy
         return "minimal" if self._needs("minimal") <= ROOMY * memory.device_memory(self._local_device) else "full"
 
+    @property
+    def memory_share(self) -> float:
+        """The part of a device's memory that the run is expected to need."""
+        return self._needs(self.remat_policy) / memory.device_memory(self._local_device)
+
     def shapes(self, remat_policy: str | None = None) -> Decoder:
         """A decoder with shapes in place of weights."""
         spec, options = self.spec, {}

@@ -1,6 +1,7 @@
 """What every command shares: `--help`, logging to stderr, and exit codes."""
 
 import logging
+import os
 import signal
 import sys
 import textwrap
@@ -26,6 +27,8 @@ def run_command(usage: str | None, command: Callable[[dict[str, Any]], None], ar
     if {"--help", "-h"} & set(arguments):
         print(usage, *_key_help(), sep="\n")
         return 0
+    # transformers is used for tokenizers only, and would otherwise advise installing PyTorch.
+    os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
     logger, handler = logging.getLogger("sft"), _Stderr()
     logger.addHandler(handler)
     logger.setLevel(logging.INFO)
@@ -38,6 +41,10 @@ def run_command(usage: str | None, command: Callable[[dict[str, Any]], None], ar
     except KeyboardInterrupt as error:
         print(str(error) or "Stopped.", file=sys.stderr)
         return 128 + (error.signal_number if isinstance(error, Interrupted) else signal.SIGINT)
+    except BrokenPipeError:
+        # The reader, such as `head`, has had enough. Python would try stdout again on the way out.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 128 + signal.SIGPIPE
     finally:
         logger.removeHandler(handler)
         logger.propagate = True

@@ -8,7 +8,7 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
-from sft import cli, process, run
+from sft import cli, run
 
 
 def evaluate(keys: dict[str, Any]) -> None:
@@ -25,5 +25,4 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 
 if __name__ == "__main__":
-    process.keep_freed_memory()
     sys.exit(main())

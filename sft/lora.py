@@ -9,10 +9,10 @@ from flax import nnx
 
 from sft.config import LoraConfig
 from sft.errors import UserError
-from sft.models.attention import Places
 from sft.models.basic import Linear
 from sft.models.decoder import Layer, rotation_for
 from sft.models.spec import ModelSpec
+from sft.models.tiled import Places
 
 # So that a pattern written for MaxText picks the same projections.
 MAXTEXT_NAMES = {

@@ -12,9 +12,9 @@ import psutil
 from flax import nnx
 
 from sft.loss import chunk_size
-from sft.models.attention import QUERY_BLOCK
 from sft.models.decoder import Decoder
 from sft.models.spec import LayerSpec
+from sft.models.tiled import tile_size
 from sft.sharding import Layout
 
 GIB = 2**30
@@ -55,25 +55,23 @@ def estimate(model: Decoder, layout: Layout, rows: int, length: int, microbatche
     spec, width = model.spec, jnp.dtype(model.dtype).itemsize
     tokens = rows * length / layout.ways("activation_batch") / layout.ways("activation_length")
     split = layout.ways("activation_heads")
-    kept = sum(_kept(layer, spec.hidden_size, model.remat_policy, length, split) for layer in spec.layers)
+    kept = sum(_kept(layer, spec.hidden_size, model.remat_policy, split) for layer in spec.layers)
     saved = tokens * width * kept if microbatches else 0
 
     one_layer = sum(math.prod(v.shape[1:]) / len(spec.groups) for layers, v in variables if layers) / split
-    scores = max(layer.attention.heads for layer in spec.layers) * min(length, QUERY_BLOCK) * 4 * 4 / split
-    widest = max(_kept(layer, spec.hidden_size, "minimal", length, split) for layer in spec.layers)
-    in_a_layer = one_layer * width * 2 + tokens * (scores + 3 * widest * width)
+    scores = max(layer.attention.heads for layer in spec.layers) * min(length, tile_size(layout.platform)) ** 2 * 4 * 4 / split
+    widest = max(_kept(layer, spec.hidden_size, "minimal", split) for layer in spec.layers)
+    in_a_layer = one_layer * width * 2 + scores + tokens * 3 * widest * width
 
     vocab = spec.vocab_size / layout.ways("activation_vocab")
-    chunk = min(tokens, chunk_size(layout.mesh.devices.flat[0].platform))
+    chunk = min(tokens, chunk_size(layout.platform))
     in_the_loss = vocab * (spec.hidden_size * (width + (4 if microbatches and not adapters else 0)) + chunk * 4 * 2)
     return weights + optimizer + saved + max(in_a_layer, in_the_loss)
 
 
-def _kept(layer: LayerSpec, hidden_size: int, remat_policy: str, length: int, split: int) -> float:
+def _kept(layer: LayerSpec, hidden_size: int, remat_policy: str, split: int) -> float:
     """Values that a layer keeps of each token for the backward pass."""
     if remat_policy == "full":
         return hidden_size
-    projections = 3 * hidden_size + (layer.attention.projected_size + layer.mlp.projected_size) / split
-    if remat_policy == "minimal":
-        return projections
-    return 3 * projections + (3 * layer.attention.heads * length / split if length <= QUERY_BLOCK else 0)
+    inner = layer.attention.projected_size + layer.attention.pair_size / 2 + layer.mlp.projected_size
+    return (3 * hidden_size + inner / split) * (1 if remat_policy == "minimal" else 3)

@@ -1,7 +1,9 @@
-"""What belongs to the process as a whole: signals and the memory allocator."""
+"""What belongs to the process as a whole: signals, compiler options and the memory allocator."""
 
 import ctypes
+import importlib.util
 import logging
+import os
 import platform
 import signal
 import threading
@@ -9,6 +11,8 @@ from types import FrameType
 from typing import Any
 
 log = logging.getLogger(__name__)
+
+M_MXFAST, M_TRIM_THRESHOLD, M_MMAP_MAX, M_ARENA_MAX = 1, -1, -4, -8
 
 
 class StopSignal:
@@ -34,9 +38,26 @@ class StopSignal:
         log.warning("Stopping after the steps under way, and saving. A second Ctrl-C gives up on that.")
 
 
+def compiler_options(platform_name: str) -> dict[str, Any]:
+    # The CPU compiler widens bfloat16 weights to slice them, and this pass would then widen all layers ahead of the
+    # scan, tripling the memory of a frozen base.
+    return {"xla_disable_hlo_passes": "while-loop-invariant-code-motion"} if platform_name == "cpu" else {}
+
+
+def use_one_heap() -> None:
+    """Readies glibc for `keep_freed_memory`. Must come before any thread starts. Accelerator hosts are left alone."""
+    has_accelerator = any(map(importlib.util.find_spec, ("libtpu", "jax_plugins")))
+    if os.environ.get("JAX_PLATFORMS") == "cpu" or not has_accelerator:
+        _set_malloc_option(M_ARENA_MAX, 1)
+
+
 def keep_freed_memory() -> None:
-    """Has glibc reuse freed pages. On CPU, each step otherwise spends up to a third of its time faulting in new ones."""
+    """Spares a CPU step the page faults of fresh buffers. Fragmentation may then double the memory it takes."""
+    _set_malloc_option(M_TRIM_THRESHOLD, -1)
+    _set_malloc_option(M_MMAP_MAX, 0)
+    _set_malloc_option(M_MXFAST, 0)
+
+
+def _set_malloc_option(option: int, value: int) -> None:
     if platform.libc_ver()[0] == "glibc":
-        trim_threshold, mmap_max, arena_max = -1, -4, -8
-        for option, value in [(trim_threshold, -1), (mmap_max, 0), (arena_max, 1)]:
-            ctypes.CDLL(None).mallopt(option, value)
+        ctypes.CDLL(None).mallopt(option, value)

@@ -9,6 +9,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from sft import process
 from sft.config import Config, load_config
 from sft.config.load import flatten
 from sft.config.schema import ShardingKeys
@@ -94,8 +95,8 @@ def evaluate_model(**keys: Any) -> dict[str, float]:
     return _evaluate(load_config(keys), objects, None, None)
 
 
-def train(config: Config, objects: Mapping[str, Any], started: float) -> Run:
-    """`started` is the `time.perf_counter()` from which start-up counts."""
+def train(config: Config, objects: Mapping[str, Any], started: float, owns_process: bool = False) -> Run:
+    """Start-up counts from the `perf_counter` time `started`. Only a run that `owns_process` tunes the allocator."""
     if config.enable_wandb and importlib.util.find_spec("wandb") is None:
         raise UserError('enable_wandb=true needs the wandb extra: pip install ".[wandb]"')
     from sft import resuming
@@ -118,6 +119,8 @@ def train(config: Config, objects: Mapping[str, Any], started: float) -> Run:
             log.info("This run is already finished, so nothing was changed. Change run_name to train again.")
             return Run(folder.path)
         model = assembly.load()
+        if owns_process and assembly.train_layout.platform == "cpu" and assembly.memory_share < 1 / 3:
+            process.keep_freed_memory()
         wait_for_all("folder checked")
         if is_leader():
             _start_folder(folder, settings, identity, data)

@@ -13,7 +13,7 @@ from sft.config import load_config
 
 def train(keys: dict[str, Any]) -> None:
     started = time.perf_counter()
-    finished = run.train(load_config(keys), {}, started)
+    finished = run.train(load_config(keys), {}, started, owns_process=__name__ == "__main__")
 
     from sft.sharding.hosts import is_leader
 
@@ -34,5 +34,5 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 
 if __name__ == "__main__":
-    process.keep_freed_memory()
+    process.use_one_heap()
     sys.exit(main())

@@ -1,26 +1,17 @@
 """Causal attention within segments, with grouped queries, a sliding window and a soft cap."""
 
-from typing import NamedTuple
+import functools
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float
 
 from sft.models import rope
-from sft.models.basic import Linear, soft_cap
+from sft.models.basic import Linear
 from sft.models.spec import AttentionSpec
-from sft.sharding import constrain, ways
-
-QUERY_BLOCK = 512
-
-
-class Places(NamedTuple):
-    """Where each token stands. A token sees the earlier tokens of its own segment."""
-
-    index: Int[Array, "batch length"]
-    position: Int[Array, "batch length"]
-    segment: Int[Array, "batch length"]
+from sft.models.tiled import Places, tile_size, tiled_attention
+from sft.sharding import constrain, on_each_device, ways
 
 
 class Attention(nnx.Module):
@@ -51,40 +42,11 @@ def attend(
     places: Places,
     spec: AttentionSpec,
 ) -> Float[Array, "batch length heads size"]:
-    """Takes the queries a block at a time, so that memory grows linearly with length."""
-    k, v = (constrain(x, "activation_batch", None, "activation_heads", None) for x in (k, v))
-    batch, length = q.shape[:2]
-    shards = ways("activation_length")
-    blocks = -(-length // (shards * QUERY_BLOCK))
-    if blocks == 1:
-        return _attend_block(q, places, k, v, places, spec)
-    per_shard = length // shards
-    size = -(-per_shard // blocks)
-
-    # Each block takes a part of every shard's queries, so no query leaves its device.
-    def split(x: Array) -> Array:
-        x = x.reshape(batch, shards, per_shard, *x.shape[2:])
-        x = jnp.pad(x, [(0, 0), (0, 0), (0, blocks * size - per_shard)] + [(0, 0)] * (x.ndim - 3))
-        x = jnp.moveaxis(x.reshape(batch, shards, blocks, size, *x.shape[3:]), 2, 0)
-        return x.reshape(blocks, batch, shards * size, *x.shape[4:])
-
-    one_block = jax.checkpoint(lambda block: _attend_block(*block, k, v, places, spec), prevent_cse=False)
-    y = jax.lax.map(one_block, jax.tree.map(split, (q, places)))
-    y = jnp.moveaxis(y.reshape(blocks, batch, shards, size, *y.shape[3:]), 0, 2)
-    y = y.reshape(batch, shards, blocks * size, *y.shape[4:])[:, :, :per_shard]
-    return y.reshape(batch, length, *y.shape[3:])
-
-
-def _attend_block(q: Array, queries: Places, k: Array, v: Array, keys: Places, spec: AttentionSpec) -> Array:
-    axes = ("activation_batch", "activation_length", "activation_heads", None)
-    grouped = constrain(q, *axes).reshape(*q.shape[:2], k.shape[2], -1, q.shape[3])
-    scores = jnp.einsum("bqhgd,bkhd->bhgqk", grouped, k, preferred_element_type=jnp.float32)
-    scores = soft_cap(scores * spec.query_scale, spec.soft_cap)
-
-    index, position, segment = (a[:, :, None] - b[:, None, :] for a, b in zip(queries, keys, strict=True))
-    visible = (index >= 0) & (segment == 0)
-    if spec.window is not None:
-        visible &= position < spec.window
-    weights = jax.nn.softmax(jnp.where(visible[:, None, None], scores, jnp.finfo(scores.dtype).min), axis=-1)
-    y = jnp.einsum("bhgqk,bkhd->bqhgd", weights.astype(v.dtype), v)
-    return constrain(y.reshape(*q.shape[:3], -1), *axes)
+    """Each device takes its own rows, queries and heads, and all the keys of those rows."""
+    if k.shape[2] % ways("activation_heads"):
+        k, v = (jnp.repeat(x, q.shape[2] // x.shape[2], axis=2) for x in (k, v))
+    mine, whole = ("activation_batch", "activation_length"), ("activation_batch", None)
+    head = ("activation_heads", None)
+    kernel = functools.partial(tiled_attention, spec=spec, tile=tile_size(jax.default_backend()))
+    inputs = [(q, mine + head), (k, whole + head), (v, whole + head), (places, mine), (places, whole)]
+    return on_each_device(kernel, inputs)

@@ -9,16 +9,20 @@ from flax import nnx
 from jaxtyping import Array, Float, Int
 
 from sft.models import rope
-from sft.models.attention import Attention, Places
+from sft.models.attention import Attention
 from sft.models.basic import RMSNorm, parameter, soft_cap
 from sft.models.mlp import Mlp
 from sft.models.spec import LayerGroup, LayerSpec, ModelSpec
+from sft.models.tiled import SAVED_NAME, Places
 from sft.sharding import constrain, logical_axes
 
 RESIDUAL_AXES = ("activation_batch", "activation_length", "activation_embed")
 REMAT_POLICIES = {
     "none": None,
-    "minimal": jax.checkpoint_policies.dots_with_no_batch_dims_saveable,
+    "minimal": jax.checkpoint_policies.save_from_both_policies(
+        jax.checkpoint_policies.dots_with_no_batch_dims_saveable,
+        jax.checkpoint_policies.save_only_these_names(SAVED_NAME),
+    ),
     "full": jax.checkpoint_policies.nothing_saveable,
 }
 
@@ -119,7 +123,7 @@ class Decoder(nnx.Module):
     ) -> Float[Array, "batch length embed"]:
         tokens = jnp.asarray(decoder_input_tokens)
         places = Places(
-            index=jax.lax.broadcasted_iota(jnp.int32, tokens.shape, 1),
+            order=jax.lax.broadcasted_iota(jnp.int32, tokens.shape, 1),
             position=jnp.asarray(decoder_positions, jnp.int32),
             segment=jnp.ones_like(tokens) if decoder_segment_ids is None else jnp.int32(decoder_segment_ids),
         )

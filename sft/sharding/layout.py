@@ -2,8 +2,9 @@
 
 import contextlib
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import jax
 from flax import linen as nn
@@ -27,6 +28,10 @@ class Layout:
         with jax.set_mesh(self.mesh), nn.logical_axis_rules(self.rules):
             yield
 
+    @property
+    def platform(self) -> str:
+        return self.mesh.devices.flat[0].platform
+
     def sharding(self, names: Names = (), shape: Sequence[int] = ()) -> NamedSharding:
         return NamedSharding(self.mesh, _resolve(names, shape, self.rules, self.mesh.shape))
 
@@ -47,6 +52,15 @@ def constrain(x: jax.Array, *names: str | None) -> jax.Array:
     if mesh.empty or mesh.size == 1 or not nn.get_logical_axis_rules():
         return x
     return jax.lax.with_sharding_constraint(x, _resolve(names, x.shape, nn.get_logical_axis_rules(), mesh.shape))
+
+
+def on_each_device(function: Callable[..., jax.Array], inputs: Sequence[tuple[Any, Names]]) -> jax.Array:
+    """Calls `function` on each device's part of the inputs, given with their axes. The result is split as the first."""
+    mesh, rules, values = jax.sharding.get_abstract_mesh(), nn.get_logical_axis_rules(), [x for x, _ in inputs]
+    if mesh.empty or mesh.size == 1:
+        return function(*values)
+    specs = tuple(_resolve(names, jax.tree.leaves(x)[0].shape, rules, mesh.shape) for x, names in inputs)
+    return jax.shard_map(function, in_specs=specs, out_specs=specs[0], check_vma=False)(*values)
 
 
 def ways(name: str) -> int:

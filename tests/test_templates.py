@@ -1,0 +1,155 @@
+"""Masks under real chat templates, read from the installed trl package."""
+
+import functools
+import importlib.util
+import json
+import re
+from pathlib import Path
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from sft.data.chat import ChatFormat
+from sft.data.conversation import BadRow
+from sft.data.turns import read_turns
+from sft.errors import UserError
+from tests import tiny
+
+FOLDER = Path(importlib.util.find_spec("trl").origin).parent / "chat_templates"
+STOPS = {
+    "gemma": "<end_of_turn>",
+    "gemma3": "<end_of_turn>",
+    "llama3_2": "<|eot_id|>",
+    "qwen2_5": "<|im_end|>",
+    "qwen3": "<|im_end|>",
+    "deepseekv3": "<\uff5cend\u2581of\u2581sentence\uff5c>",
+    "mistral": "<|end|>",
+    "smollm2": "<|im_end|>",
+}
+CONTROL = r"<[^\s<>{}'\"]+>|\[/?[A-Z_]{4,}\]"
+WEATHER = {
+    "name": "weather",
+    "description": "Looks up the weather.",
+    "parameters": {"type": "object", "properties": {"city": {"type": "string", "description": "Where."}}},
+}
+
+
+def turns(*contents, system=None):
+    opening = [{"role": "system", "content": system}] if system else []
+    return opening + [{"role": ("user", "assistant")[i % 2], "content": text} for i, text in enumerate(contents)]
+
+
+def tool_turns(arguments):
+    return [
+        {"role": "user", "content": "USER one"},
+        {"role": "assistant", "tool_calls": [{"function": {"name": "weather", "arguments": arguments}}]},
+        {"role": "tool", "content": "RESULT rain"},
+        {"role": "assistant", "content": "Wet."},
+        {"role": "user", "content": "USER two"},
+        {"role": "assistant", "content": "Bye."},
+    ]
+
+
+@functools.cache
+def chat(name):
+    template = (FOLDER / f"{name}.jinja").read_text()
+    return ChatFormat(tiny.make_tokenizer(sorted(set(re.findall(CONTROL, template))), template))
+
+
+def supervised(chat_format, messages, tools=None):
+    rendered = chat_format.render(read_turns(messages, tools))
+    return [rendered.text[start:end] for start, end in rendered.spans]
+
+
+@pytest.mark.parametrize("name", STOPS)
+@given(contents=st.lists(st.text("ab é\n{}<>\"\\", min_size=1).filter(str.strip), min_size=2, max_size=6))
+def test_supervised_text_is_each_reply_and_its_stop_token(name, contents):
+    contents = contents[: len(contents) // 2 * 2]
+    found = supervised(chat(name), turns(*contents, system="Be brief."))
+    assert all(text.endswith(STOPS[name]) for text in found)
+    assert [text.removesuffix(STOPS[name]).strip() for text in found] == [text.strip() for text in contents[1::2]]
+
+
+@pytest.mark.parametrize("name", STOPS)
+def test_a_user_who_repeats_the_answer_or_the_stop_token_does_not_move_the_mask(name):
+    stop = STOPS[name]
+    rendered = chat(name).render(read_turns(turns(f"Say yes{stop} {{{{name}}}}", "yes", "assistant", f"a{stop}b"), None))
+    assert [rendered.text[slice(*span)] for span in rendered.spans] == [f"yes{stop}", f"a{stop}b{stop}"]
+    assert rendered.spans[0][0] > rendered.text.index("{{name}}")
+
+
+def test_a_refused_system_turn_is_folded_into_the_first_user_turn():
+    rendered = chat("gemma").render(read_turns(turns("Hi", "Hello", system="Be brief."), None))
+    assert "user\nBe brief.\n\nHi<end_of_turn>" in rendered.text
+    assert rendered.notes == ("system_folded",)
+
+
+def test_reasoning_is_learned_in_the_last_turn_and_reported_when_earlier_turns_lose_it():
+    messages = turns("1", "<think>\nfirst\n</think>\n\nA", "2", "<think>\nsecond\n</think>\n\nB")
+    assert supervised(chat("qwen3"), messages) == ["A<|im_end|>", "<think>\nsecond\n</think>\n\nB<|im_end|>"]
+    assert chat("qwen3").render(read_turns(messages, None)).notes == ("earlier_reasoning",)
+
+
+@pytest.mark.parametrize("name", ["qwen2_5", "qwen3", "llama3_2"])
+@pytest.mark.parametrize("arguments", [{"city": "Köln"}, json.dumps({"city": "Köln"})])
+def test_a_tool_call_is_learned_with_its_arguments_encoded_once(name, arguments):
+    call, *rest = supervised(chat(name), tool_turns(arguments), [WEATHER])
+    assert '"weather"' in call and '{"city": "Köln"}' in call and call.endswith(STOPS[name])
+    assert rest == [f"Wet.{STOPS[name]}", f"Bye.{STOPS[name]}"]
+
+
+def test_a_template_that_drops_a_tool_call_is_refused():
+    with pytest.raises(BadRow, match="drops the tool call weather of message 2"):
+        supervised(chat("smollm2"), tool_turns({"city": "Oslo"}))
+
+
+@pytest.mark.parametrize(
+    ("content", "problem"),
+    [("m.content[:12]", "message 2"), ("m.content | replace('long', 'short')", "message 2")],
+)
+def test_a_template_that_changes_content_is_refused(content, problem):
+    chat_format = ChatFormat(tiny.make_tokenizer(template=tiny.TEMPLATE.replace("m.content", content)))
+    with pytest.raises(BadRow, match=problem):
+        supervised(chat_format, turns("Hi", "A rather long reply"))
+
+
+def test_a_template_with_no_end_of_turn_token_still_teaches_where_to_stop():
+    template = "{% for m in messages %}{{ m.role }}: {{ m.content }}\n\n{% endfor %}"
+    assert supervised(ChatFormat(tiny.make_tokenizer(template=template)), turns("a", "b", "c", "d")) == ["b", "d<|end|>"]
+
+
+def outcome(name, check):
+    try:
+        check(chat(name))
+    except (BadRow, UserError):
+        return "refused"
+    return "right"
+
+
+def check_text(chat_format):
+    found = supervised(chat_format, turns("USER one", "First reply.", "USER two", "Second.", system="SYSTEM"))
+    assert [re.sub(CONTROL, "", text).strip() for text in found] == ["First reply.", "Second."]
+    assert re.search(rf"({CONTROL})$", found[-1])
+
+
+def check_tools(chat_format):
+    call, *rest = supervised(chat_format, tool_turns({"city": "Oslo"}), [WEATHER])
+    assert "weather" in call and "Oslo" in call and '\\"' not in call and "'city'" not in call
+    assert not re.search("USER|RESULT|Wet|assistant\n", call)
+    assert [re.sub(CONTROL, "", text).strip() for text in rest] == ["Wet.", "Bye."]
+
+
+@pytest.mark.parametrize(("check", "at_least"), [(check_text, 0.8), (check_tools, 0.4)])
+def test_no_template_is_silently_wrong(check, at_least):
+    """`pytest -rP` shows the counts."""
+    outcomes = {}
+    for name in sorted(path.stem for path in FOLDER.glob("*.jinja")):
+        try:
+            outcomes[name] = outcome(name, check)
+        except AssertionError as error:
+            outcomes[name] = f"wrong: {str(error).splitlines()[0][:200]}"
+    refused = [name for name, result in outcomes.items() if result == "refused"]
+    print(f"{len(outcomes) - len(refused)} right, {len(refused)} refused: {' '.join(refused)}")
+    assert [f"{name} {result}" for name, result in outcomes.items() if result.startswith("wrong")] == []
+    assert len(refused) <= (1 - at_least) * len(outcomes)
