@@ -16,8 +16,8 @@ from flax import nnx
 from sft.adapters.model import TunixMaxTextAdapter
 from sft.data.batches import Tokens
 from sft.loss import chunk_size, summed_cross_entropy
-from sft.sharding import Layout
 from sft.process import compiler_options
+from sft.sharding import Layout
 
 TOKEN_AXES = (None, "activation_batch", "activation_length")
 
@@ -46,7 +46,9 @@ class TrainStep:
 
         with _tracing(model, layout):
             jitted = jax.jit(train_step, donate_argnums=0, out_shardings=out_shardings)
-            self.compiled = jitted.lower(state, self._frozen, _token_shapes(shape, layout)).compile(compiler_options(layout.platform))
+            self.compiled = jitted.lower(state, self._frozen, _token_shapes(shape, layout)).compile(
+                compiler_options(layout.platform)
+            )
 
     def __call__(self, tokens: Tokens) -> tuple[jax.Array, dict[str, jax.Array], jax.Array]:
         if isinstance(self._healthy, jax.ShapeDtypeStruct):
@@ -111,7 +113,9 @@ class EvalStep:
 
         with _tracing(model, layout):
             jitted = jax.jit(eval_step, out_shardings=layout.sharding())
-            self.compiled = jitted.lower(self._state, _token_shapes(shape, layout)).compile(compiler_options(layout.platform))
+            self.compiled = jitted.lower(self._state, _token_shapes(shape, layout)).compile(
+                compiler_options(layout.platform)
+            )
 
     def __call__(self, tokens: Tokens) -> tuple[jax.Array, dict[str, jax.Array]]:
         metrics = self.compiled(self._state, tokens)

@@ -127,8 +127,8 @@ class Assembly:
         return model
 
     def load(self) -> Decoder:
+        self.describe()
         model = self.shapes()
-        self._describe(model)
         fill_weights(model, self.architecture[0], self.files, self.train_layout, self.config.init_weights_seed)
         return model
 
@@ -206,7 +206,8 @@ class Assembly:
         while (length := length // 2) >= 256 and length % self.train_layout.ways("activation_length") == 0:
             yield {"max_target_length": length}
 
-    def _describe(self, model: Decoder) -> None:
+    def describe(self) -> None:
+        model = self.shapes()
         arrays = {
             f"{path} (layer {layers[0]}+)" if layers else path: (tuple(logical_axes(variable)), variable.shape)
             for path, layers, variable in model.parameters()

@@ -59,7 +59,7 @@ def _chunked(hidden: Array, table: Array, targets: Array, supervised: Array, cap
 
 
 def _forward(hidden: Any, table: Any, targets: Any, supervised: Any, cap: float | None, chunk: int) -> Any:
-    values = (x.value for x in (hidden, table, targets, supervised))
+    values = hidden.value, table.value, targets.value, supervised.value
     total, *gradients = _loop(*values, cap, chunk, want_hidden=hidden.perturbed, want_table=table.perturbed)
     return total, gradients
 

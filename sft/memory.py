@@ -59,7 +59,13 @@ def estimate(model: Decoder, layout: Layout, rows: int, length: int, microbatche
     saved = tokens * width * kept if microbatches else 0
 
     one_layer = sum(math.prod(v.shape[1:]) / len(spec.groups) for layers, v in variables if layers) / split
-    scores = max(layer.attention.heads for layer in spec.layers) * min(length, tile_size(layout.platform)) ** 2 * 4 * 4 / split
+    scores = (
+        max(layer.attention.heads for layer in spec.layers)
+        * min(length, tile_size(layout.platform)) ** 2
+        * 4
+        * 4
+        / split
+    )
     widest = max(_kept(layer, spec.hidden_size, "minimal", split) for layer in spec.layers)
     in_a_layer = one_layer * width * 2 + scores + tokens * 3 * widest * width
 

@@ -15,13 +15,17 @@ from tests import reference, tiny
 @pytest.mark.parametrize(("devices", "rows", "accumulation"), [(1, 4, 1), (1, 1, 4), (4, 4, 1), (4, 4, 2)])
 def test_training_matches_pytorch(finetune, model_folder, chats, eval_chats, family, devices, rows, accumulation):
     folder = model_folder(family)
-    run = finetune(devices, model=folder, per_device_batch_size=rows / devices, gradient_accumulation_steps=accumulation)
+    run = finetune(
+        devices, model=folder, per_device_batch_size=rows / devices, gradient_accumulation_steps=accumulation
+    )
     reference.assert_matches(run, reference.full(folder, chats, eval_chats, (rows * accumulation,) * 3))
 
 
 def test_one_row_a_microbatch_on_four_devices_matches_pytorch(finetune, model_folder, chats, eval_chats):
     folder = model_folder("gemma2")
-    run = finetune(4, model=folder, per_device_batch_size=0.25, gradient_accumulation_steps=4, ici_context_parallelism=4)
+    run = finetune(
+        4, model=folder, per_device_batch_size=0.25, gradient_accumulation_steps=4, ici_context_parallelism=4
+    )
     reference.assert_matches(run, reference.full(folder, chats, eval_chats))
 
 
@@ -91,7 +95,9 @@ def test_bfloat16_compute_stays_close(finetune, keys, chats, eval_chats, lora):
 
 def test_a_ramp_up_takes_the_next_rows_in_growing_batches(finetune, keys, chats, eval_chats):
     ramp = {"per_device_batch_size_start": 1, "per_device_batch_size_increment": 1, "global_rampup_samples": 8}
-    run = finetune(per_device_batch_size=3, gradient_accumulation_steps=2, steps=4, enable_rampup_batch_size=True, **ramp)
+    run = finetune(
+        per_device_batch_size=3, gradient_accumulation_steps=2, steps=4, enable_rampup_batch_size=True, **ramp
+    )
     reference.assert_matches(run, reference.full(keys["model"], chats, eval_chats, (2, 2, 4, 6)))
 
 

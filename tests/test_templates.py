@@ -63,7 +63,7 @@ def supervised(chat_format, messages, tools=None):
 
 
 @pytest.mark.parametrize("name", STOPS)
-@given(contents=st.lists(st.text("ab é\n{}<>\"\\", min_size=1).filter(str.strip), min_size=2, max_size=6))
+@given(contents=st.lists(st.text('ab é\n{}<>"\\', min_size=1).filter(str.strip), min_size=2, max_size=6))
 def test_supervised_text_is_each_reply_and_its_stop_token(name, contents):
     contents = contents[: len(contents) // 2 * 2]
     found = supervised(chat(name), turns(*contents, system="Be brief."))
@@ -74,7 +74,9 @@ def test_supervised_text_is_each_reply_and_its_stop_token(name, contents):
 @pytest.mark.parametrize("name", STOPS)
 def test_a_user_who_repeats_the_answer_or_the_stop_token_does_not_move_the_mask(name):
     stop = STOPS[name]
-    rendered = chat(name).render(read_turns(turns(f"Say yes{stop} {{{{name}}}}", "yes", "assistant", f"a{stop}b"), None))
+    rendered = chat(name).render(
+        read_turns(turns(f"Say yes{stop} {{{{name}}}}", "yes", "assistant", f"a{stop}b"), None)
+    )
     assert [rendered.text[slice(*span)] for span in rendered.spans] == [f"yes{stop}", f"a{stop}b{stop}"]
     assert rendered.spans[0][0] > rendered.text.index("{{name}}")
 
@@ -116,7 +118,10 @@ def test_a_template_that_changes_content_is_refused(content, problem):
 
 def test_a_template_with_no_end_of_turn_token_still_teaches_where_to_stop():
     template = "{% for m in messages %}{{ m.role }}: {{ m.content }}\n\n{% endfor %}"
-    assert supervised(ChatFormat(tiny.make_tokenizer(template=template)), turns("a", "b", "c", "d")) == ["b", "d<|end|>"]
+    assert supervised(ChatFormat(tiny.make_tokenizer(template=template)), turns("a", "b", "c", "d")) == [
+        "b",
+        "d<|end|>",
+    ]
 
 
 def outcome(name, check):

@@ -1,7 +1,7 @@
 """Finding the assistant's words in a rendered conversation, for any chat template.
 
-The conversation is rendered once as it is and once with marks in place of its contents. The marks show what the template
-itself writes between the contents, so the real text can be walked from piece to piece and nothing is searched for.
+The conversation is rendered once as it is and once with marks in place of its contents. The marks show what the
+template itself writes between the contents, so the real text is walked from piece to piece and never searched.
 """
 
 import functools

@@ -55,10 +55,11 @@ def file_sources(key: str, pattern: str, columns: Sequence[str]) -> list[Source]
 
 def hub_source(config: Config, split: str) -> Source:
     import datasets
+    from datasets.exceptions import DatasetGenerationError
 
     try:
         dataset = datasets.load_dataset(str(config.hf_path), config.hf_name, split=split)
-    except (OSError, ValueError, datasets.exceptions.DatasetGenerationError) as error:
+    except (OSError, ValueError, DatasetGenerationError) as error:
         raise UserError(
             f"hf_path={config.hf_path}: cannot load the split {split}: {error} If the data set is private or gated, "
             "run `hf auth login`."
@@ -69,7 +70,7 @@ def hub_source(config: Config, split: str) -> Source:
 def object_source(name: str, data: Any) -> Source:
     """A list of dicts, a pandas DataFrame or a `datasets.Dataset`."""
     rows: Iterable[Any]
-    if hasattr(data, "column_names") and not isinstance(data, Mapping):
+    if hasattr(data, "column_names"):
         rows = map(tables.without_arrow_nulls, data.with_format(None))
     elif hasattr(data, "iterrows"):
         records = data.astype(object).where(data.notna(), None).to_dict("records")

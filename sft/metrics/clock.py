@@ -34,7 +34,7 @@ class StepClock:
     def __init__(self, now: Callable[[], float] = time.perf_counter, origin: float | None = None) -> None:
         self._now = now
         self._origin = now() if origin is None else origin
-        self._parts = dict.fromkeys(PARTS, 0.0)
+        self._parts: dict[str, float] = dict.fromkeys(PARTS, 0.0)
         self._waiter = ThreadPoolExecutor(1, thread_name_prefix="step-clock")
         self._started = self._device_free = -math.inf
         self._loading = (-math.inf, -math.inf)

@@ -1,8 +1,8 @@
 """Attention a tile at a time, in plain JAX.
 
 Memory grows linearly with length, and no work is spent on tiles in which no query sees any key: those in the future,
-outside the window, in padding, or between packed examples. How many are left depends on the data, and such a loop cannot
-be differentiated, so the backward pass is written out.
+outside the window, in padding, or between packed examples. How many are left depends on the data, and such a loop
+cannot be differentiated, so the backward pass is written out.
 """
 
 import functools
@@ -57,7 +57,9 @@ def tiled_attention(
     tiles, size = q.shape[:2]
     # The query heads that share a key head become more rows of one matrix product.
     q = q.swapaxes(1, 2).reshape(tiles, kv_heads, -1, q.shape[-1])
-    y = _attend(q, k.swapaxes(1, 2), v.swapaxes(1, 2), queries, keys, _key_ranges(queries, keys, batch, spec), spec)
+    y: Any = _attend(
+        q, k.swapaxes(1, 2), v.swapaxes(1, 2), queries, keys, _key_ranges(queries, keys, batch, spec), spec
+    )
     return y.reshape(tiles, heads, size, -1).swapaxes(1, 2).reshape(batch, -1, heads, y.shape[-1])[:, :length]
 
 
@@ -70,7 +72,9 @@ def _key_ranges(queries: Places, keys: Places, batch: int, spec: AttentionSpec) 
         return least, Places(*(x.max(axis=1, where=real, initial=-1).reshape(shape) for x in places))
 
     (q_least, q_most), (k_least, k_most) = extremes(queries, (batch, -1, 1)), extremes(keys, (batch, 1, -1))
-    may_see = (k_least.order <= q_most.order) & (k_least.segment <= q_most.segment) & (k_most.segment >= q_least.segment)
+    may_see = (
+        (k_least.order <= q_most.order) & (k_least.segment <= q_most.segment) & (k_most.segment >= q_least.segment)
+    )
     if spec.window is not None:
         may_see &= q_least.position - k_most.position < spec.window
     numbers = jnp.arange(len(keys.order)).reshape(batch, 1, -1)

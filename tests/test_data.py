@@ -1,0 +1,292 @@
+"""From files, as people save them, to tokens."""
+
+import csv
+import gzip
+import io
+import json
+
+import datasets
+import numpy as np
+import openpyxl
+import pandas as pd
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from sft import preview
+from sft.config import load_config
+from sft.data import cache, generated
+from sft.data.batches import UpdateSizes, eval_batches, train_batches
+from sft.data.examples import INDEX, Examples, encode
+from sft.data.packing import pack
+from sft.data.prepare import Split, prepare_data
+from sft.errors import UserError
+from tests import tiny
+
+PAIRS = [("Café, {{name}}?", "007"), ('Say "NA";\nplease', "NA"), ("Price?", "1.50")]
+ROWS = [{"prompt": prompt, "completion": reply} for prompt, reply in PAIRS]
+TEXTS = [f"<s><|turn|>user\n{p}<|end|>\n<|turn|>assistant\n{r}<|end|>\n" for p, r in PAIRS]
+GOOD = json.dumps(ROWS[0])
+
+
+@pytest.fixture
+def read(model_folder, tmp_path):
+    def run(name=None, content=None, objects=None, **keys):
+        if content is not None:
+            (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
+        keys = {"model": model_folder("llama"), "train_file": name and tmp_path / name} | keys
+        return prepare_data(load_config(keys), objects or {})
+
+    return run
+
+
+def decoded(data, supervised=False, split="train"):
+    examples = getattr(data, split).examples
+    pairs = (examples[number] for number in range(len(examples)))
+    return [data.chat.tokenizer.decode(ids[mask] if supervised else ids) for ids, mask in pairs]
+
+
+def lines(rows, end="\n"):
+    return "".join(json.dumps(row, ensure_ascii=False) + end for row in rows)
+
+
+def table(rows=PAIRS, header=("prompt", "completion"), **dialect):
+    text = io.StringIO()
+    csv.writer(text, **dialect).writerows([header, *rows])
+    return text.getvalue()
+
+
+def workbook(*rows, style="General"):
+    book, file = openpyxl.Workbook(), io.BytesIO()
+    for row in rows:
+        book.active.append(row)
+    book.active.cell(len(rows), 2).number_format = style
+    book.save(file)
+    return file.getvalue()
+
+
+def turns(key, role, content, roles):
+    return [{key: [{role: r, content: text} for r, text in zip(roles, pair, strict=True)]} for pair in PAIRS]
+
+
+FILES = {
+    "messages.jsonl": lines(turns("messages", "role", "content", ["user", "assistant"])),
+    "cased.jsonl": lines(turns("Messages", "Role", "CONTENT", ["User", "ASSISTANT "])),
+    "sharegpt.json": json.dumps(turns("conversations", "from", "value", ["human", "gpt"]), indent=2),
+    "parts.jsonl": lines(
+        {"prompt": [{"role": "user", "content": [{"type": "text", "text": p}]}], "completion": r} for p, r in PAIRS
+    ),
+    "alpaca.json": json.dumps([{"instruction": p, "input": "", "output": r, "text": "unused"} for p, r in PAIRS]),
+    "question.jsonl": lines({"question": p, "answer": r} for p, r in PAIRS).replace('"1.50"', "1.50"),
+    "lines.json": lines(ROWS),
+    "pretty.jsonl": "\n".join(json.dumps(row, indent=1) for row in ROWS),
+    "windows.jsonl": "\ufeff" + lines(ROWS, "\r\n \r\n"),
+    "wide.jsonl": lines(ROWS).encode("utf-16"),
+    "zipped.jsonl.gz": gzip.compress(lines(ROWS).encode(), mtime=0),
+    "plain.csv": table(),
+    "ansi.CSV": table().encode("cp1252"),
+    "titled.csv": "My data\r\n\r\n" + table([PAIRS[0], ("", ""), *PAIRS[1:]], (" Prompt", "COMPLETION"), delimiter=";"),
+    "tabs.tsv": table(delimiter="\t").encode("utf-16"),
+    "cell.csv": table(
+        [[json.dumps(row["messages"])] for row in turns("messages", "role", "content", ["user", "assistant"])],
+        ["messages"],
+    ),
+    "book.xlsx": workbook(["Title"], ["Prompt", "Completion"], *PAIRS[:2], ["Price?", 1.5], style="0.00"),
+    "arrow.parquet": pd.DataFrame(ROWS).to_parquet(),
+}
+
+
+@pytest.mark.parametrize("name", FILES)
+def test_every_form_of_the_same_data_gives_the_same_tokens(read, name, logs):
+    data = read(name, FILES[name])
+    assert decoded(data) == TEXTS
+    assert decoded(data, supervised=True) == [f"{reply}<|end|>" for _, reply in PAIRS]
+    assert ("Windows-1252" in logs.text) == (name == "ansi.CSV")
+
+
+@pytest.mark.parametrize("make", [list, pd.DataFrame, datasets.Dataset.from_list])
+def test_python_objects_are_data_too(read, make):
+    assert decoded(read("given", objects={"train_file": make(ROWS)})) == TEXTS
+
+
+def test_folders_globs_and_data_sets_are_read_in_name_order(read, tmp_path, logs):
+    (tmp_path / "parts").mkdir()
+    (tmp_path / "parts" / "README.md").write_text("About")
+    for number, row in reversed(list(enumerate(ROWS))):
+        tiny.write_jsonl(tmp_path / "parts" / f"train-{number}.jsonl", [row])
+    assert decoded(read("parts")) == decoded(read("parts/*.jsonl")) == TEXTS
+    assert "left out: README.md" in logs.text
+    (tmp_path / "parts" / "README.md").unlink()
+    assert decoded(read(hf_path=tmp_path / "parts")) == TEXTS
+
+
+def test_arrow_adds_no_null_arguments_to_tool_calls(read, tmp_path):
+    calls = [{"role": "assistant", "tool_calls": [{"name": "f", "arguments": {key: 1}}]} for key in "ab"]
+    frame = pd.DataFrame({"messages": [[{"role": "user", "content": "Go"}, call] for call in calls]})
+    template = tmp_path / "calls.jinja"
+    template.write_text(
+        tiny.TEMPLATE.replace("<|end|>", "{% for c in m.tool_calls %}{{ c.function | tojson }}{% endfor %}<|end|>")
+    )
+    found = decoded(read("calls.parquet", frame.to_parquet(), chat_template_path=template), supervised=True)
+    assert found == [json.dumps({"name": "f", "arguments": {key: 1}}) + "<|end|>" for key in "ab"]
+
+
+def test_other_columns_can_be_named(read):
+    content = table(header=("Frage", "Antwort"))
+    with pytest.raises(
+        UserError, match=r"other.csv:1: found the columns Frage, Antwort.*train_data_columns=Frage,Antwort"
+    ):
+        read("other.csv", content)
+    assert decoded(read("other.csv", train_data_columns="Frage,Antwort")) == TEXTS
+
+
+def test_plain_text_gets_one_bos_and_a_stop(read):
+    data = read("text.jsonl", lines([{"text": "the cat"}, {"text": "<s>the cat<|end|>"}]))
+    assert decoded(data) == ["<s>the cat<|end|>"] * 2
+    assert decoded(data, supervised=True) == ["the cat<|end|>"] * 2
+
+
+def test_a_weight_of_zero_keeps_a_reply_as_context(read):
+    messages = [{"role": r, "content": c} for r, c in zip(["user", "assistant"] * 2, "abcd", strict=True)]
+    messages[1]["weight"] = 0
+    assert decoded(read("weights.jsonl", lines([{"messages": messages}])), supervised=True) == ["d<|end|>"]
+
+
+def test_all_tokens_can_be_supervised(read):
+    data = read("all.jsonl", lines(ROWS), sft_train_on_completion_only=False)
+    assert decoded(data, supervised=True) == [text.removeprefix("<s>") for text in TEXTS]
+
+
+def test_a_tokenizer_with_no_template_gets_the_plain_format(read, tmp_path):
+    tiny.make_tokenizer(template=None).save_pretrained(tmp_path / "base")
+    data = read("rows.jsonl", lines(ROWS[2:]), model="gemma2-2b", tokenizer_path=tmp_path / "base")
+    assert decoded(data) == ["<s>### User:\nPrice?\n\n### Assistant:\n1.50<|end|>\n\n"]
+    assert decoded(data, supervised=True) == ["1.50<|end|>"]
+
+
+BAD_LINES = {
+    "not valid JSON": '{"prompt": "a", "completion": ',
+    "unknown role 'asistant'. Did you mean assistant": '{"messages": [{"role": "asistant", "content": "a"}]}',
+    "type image_url": '{"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}',
+    "no content": '{"messages": [{"role": "user", "text": "a"}]}',
+    "completion is empty": '{"prompt": "a", "completion": null}',
+    "there twice": '{"prompt": "a", "completion": "b", "prompt": "c"}',
+    "must be an object": "[1, 2]",
+    "lone surrogate": '{"prompt": "\\ud83d", "completion": "b"}',
+    "more than one shape": '{"prompt": "a", "completion": "b", "question": "c", "answer": "d"}',
+    "nested deeper": '{"messages": ' + "[" * 100_000 + "]" * 100_000 + "}",
+    "longer than the limit": json.dumps({"text": "a" * 2**23}),
+}
+
+
+@pytest.mark.parametrize("problem", BAD_LINES)
+def test_a_bad_row_is_named_or_else_skipped_and_counted(read, problem):
+    with pytest.raises(UserError, match=f"bad.jsonl:3: .*{problem}"):
+        read("bad.jsonl", f"{GOOD}\n\n{BAD_LINES[problem]}\n{GOOD}\n")
+    data = read("bad.jsonl", skip_bad_rows=True)
+    assert decoded(data) == [TEXTS[0]] * 2
+    assert "1 of 3 rows skipped" in data.report()
+
+
+BAD_FILES = {
+    "a.json": (f"[{GOOD},\n\n{GOOD} {GOOD}]", ":2: not valid JSON"),
+    "b.csv": ("prompt,completion\na,b\nc,d,e\n", ":3: the row has more cells"),
+    "c.csv": ('prompt,completion\na,"b\nc,d\n', ":2: cannot read the row"),
+    "d.jsonl": (lines(ROWS[:1]).encode() + lines(ROWS[:1]).encode("cp1252"), ":2: this line is not UTF-8"),
+    "e.xlsx": (workbook(["prompt", "completion"], ["a", 0.5], style="0%"), ":2: completion holds 0.5 in the format 0%"),
+    "f.jsonl.gz": (gzip.compress(lines(ROWS).encode())[:-12], ": cannot be read"),
+    "g.jsonl": ("", ": no example.*no rows"),
+    "h.jsonl": ('{"messages": [{"role": "user", "content": "a"}]}', ": no example.*no supervised token"),
+    "i.parquet": ("text", ":1: not a readable Parquet"),
+}
+
+
+@pytest.mark.parametrize("name", BAD_FILES)
+def test_an_unusable_file_says_where_and_why(read, name):
+    content, message = BAD_FILES[name]
+    with pytest.raises(UserError, match=name + message):
+        read(name, content)
+
+
+def test_everything_that_is_cut_or_dropped_is_counted(read):
+    rows = [("a", "a"), ("a", " cat" * 20), (" cat" * 20, "a"), ("a", "a"), ("<|end|>", "a")]
+    data = read("long.csv", table(rows), max_target_length=16)
+    assert data.train.audit.counts == {"cut": 1, "cut_to_nothing": 1, "special_text": 1}
+    assert data.train.audit.first["cut"].endswith("long.csv:3")
+    assert data.train.examples.index["supervised"].sum() + data.train.audit.supervised_tokens_cut == 2 * 4 + 21
+    assert "1 examples are duplicates" in data.report()
+
+
+def test_a_holdout_splits_the_examples_and_a_leak_is_reported(read, chats):
+    whole, split = read(train_file=chats, eval_file=chats), read(train_file=chats, eval_holdout_fraction=0.25)
+    assert (len(split.train.examples), len(split.eval.examples)) == (18, 6)
+    assert sorted(decoded(split) + decoded(split, split="eval")) == sorted(decoded(whole))
+    assert "24 examples also occur in training" in whole.report()
+    assert "also occur" not in split.report()
+
+
+def test_a_second_run_uses_cached_tokens_until_something_changes(read, monkeypatch, tmp_path, logs):
+    monkeypatch.setattr(cache, "SMALLEST_CACHED_BYTES", 0)
+    keys = {"data_cache_dir": tmp_path / "cache", "max_target_length": 40}
+    first, second = read("rows.jsonl", lines(ROWS), **keys), read("rows.jsonl", **keys)
+    assert (decoded(first), first.report()) == (decoded(second), second.report())
+    assert decoded(read("rows.jsonl", **keys | {"max_target_length": 99})) == TEXTS
+    assert decoded(read("rows.jsonl", lines(ROWS[2:]), **keys)) == TEXTS[2:]
+    assert logs.text.count("Using the tokens cached") == 1
+
+
+def test_preview_prints_each_kept_example(model_folder, tmp_path, capsys):
+    keys = {"model": model_folder("llama"), "train_file": tiny.write_jsonl(tmp_path / "rows.jsonl", ROWS)}
+    assert preview.main(tiny.arguments(keys | {"format": "json"})) == 0
+    shown = [json.loads(line) for line in capsys.readouterr().out.splitlines()]
+    assert [(line["text"], line["supervised"]) for line in shown] == [
+        (t, [f"{r}<|end|>"]) for t, (_, r) in zip(TEXTS, PAIRS, strict=True)
+    ]
+    assert preview.main(tiny.arguments(keys)) == 0
+    assert "assistant\n[[007<|end|>]]" in capsys.readouterr().out
+
+
+def test_the_demo_answers_follow_from_their_sentences():
+    train, held_out = ([row["messages"] for row in rows] for rows in generated.demo_rows())
+    for question, answer in train + held_out:
+        assert all(str(value) in question["content"] for value in json.loads(answer["content"]).values())
+    assert not {answer["content"] for _, answer in train} & {answer["content"] for _, answer in held_out}
+
+
+@given(
+    lengths=st.lists(st.integers(2, 16), min_size=1, max_size=30),
+    packing=st.booleans(),
+    shuffle=st.booleans(),
+    rows=st.integers(1, 4),
+    accumulation=st.integers(1, 3),
+)
+def test_batches_hold_every_example_once_an_epoch_in_its_own_segment(lengths, packing, shuffle, rows, accumulation):
+    ids = [np.arange(length) + 100 * number for number, length in enumerate(lengths)]
+    index = np.zeros(len(ids), INDEX)
+    index["start"], index["length"] = np.cumsum([0, *lengths[:-1]]), lengths
+    examples = Examples(np.concatenate([encode(x, x % 2 == 1) for x in ids]), index, ("made",))
+    split = Split("train", examples, pack(index["length"], 16, packing=packing, seed=0 if shuffle else None), 16)
+    keys = {
+        "per_device_batch_size": rows,
+        "gradient_accumulation_steps": accumulation,
+        "enable_data_shuffling": shuffle,
+    }
+    config = load_config({"model": "m", "train_file": "f", "num_epoch": 2} | keys)
+
+    def segments(batches):
+        found = []
+        for tokens in (batch.tokens for batch in batches):
+            assert (tokens.loss_mask == (tokens.ids % 2 == 1)).all() and (tokens.positions == tokens.ids % 100).all()
+            for row, segment_ids in zip(tokens.ids.reshape(-1, 16), tokens.segment_ids.reshape(-1, 16), strict=True):
+                found += [row[segment_ids == number].tolist() for number in range(1, segment_ids.max() + 1)]
+        return found
+
+    order, expected = sorted if shuffle else list, [x.tolist() for x in ids]
+    assert order(segments(train_batches(split, config, devices=1))) == order(expected * 2)
+    assert order(segments(eval_batches(split, rows, -1))) == order(expected)
+
+
+@given(full=st.integers(1, 9), ramp=st.lists(st.integers(1, 5), max_size=6), rows=st.integers(1, 60))
+def test_the_updates_of_a_run_just_cover_its_rows(full, ramp, rows):
+    sizes = UpdateSizes(full, tuple(ramp))
+    assert sizes.rows_before(sizes.updates_for(rows) - 1) < rows <= sizes.rows_before(sizes.updates_for(rows))

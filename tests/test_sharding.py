@@ -1,0 +1,129 @@
+"""Every mesh and rule set gives PyTorch's numbers, and mistakes are caught before compiling."""
+
+import os
+import re
+import signal
+import socket
+import time
+
+import optax
+import pytest
+
+import sft
+from sft.adapters import TunixMaxTextAdapter
+from sft.adapters.loop import SftTrainer
+from sft.adapters.steps import EvalStep, TrainStep
+from sft.assembly import Assembly
+from sft.config import load_config
+from sft.folder import RunFolder
+from tests import reference, tiny
+
+MESHES = {
+    "data and tensor": {"ici_data_parallelism": 2, "ici_tensor_parallelism": 2},
+    "more tensor than kv heads": {"ici_tensor_parallelism": 4},
+    "fsdp and context": {"ici_context_parallelism": 2},
+    "pure-fsdp": {"ici_tensor_parallelism": 2, "custom_mesh_and_rule": "pure-fsdp"},
+    "eval as fsdp-as-cp": {"custom_mesh_and_rule_for_eval": "fsdp-as-cp", "eval_per_device_batch_size": 0.25},
+    "eval as fsdp-as-tp": {"custom_mesh_and_rule_for_eval": "fsdp-as-tp", "eval_per_device_batch_size": 0.75},
+}
+
+
+@pytest.mark.parametrize("mesh", MESHES)
+def test_a_mesh_changes_no_number(finetune, model_folder, chats, eval_chats, mesh):
+    folder = model_folder("gemma2")
+    reference.assert_matches(finetune(4, model=folder, **MESHES[mesh]), reference.full(folder, chats, eval_chats))
+
+
+def test_three_devices_work_though_they_divide_no_weight(finetune, keys, chats, eval_chats):
+    reference.assert_matches(
+        finetune(3, per_device_batch_size=1), reference.full(keys["model"], chats, eval_chats, (3,) * 3)
+    )
+
+
+def test_eval_splits_the_sequence_and_training_does_not(model_folder, logs):
+    keys = {
+        "ici_expert_parallelism": 4,
+        "custom_mesh_and_rule_for_eval": "ep-as-cp",
+        "eval_per_device_batch_size": 0.25,
+    }
+    config = load_config({"model": model_folder("llama"), "max_target_length": 88, "debug_sharding": True} | keys)
+    assembly = Assembly.offline(config, training=True).with_files()
+    model = TunixMaxTextAdapter(assembly.load())
+    optimizer = SftTrainer(model, optax.identity()).optimizer
+    train = TrainStep(model, optimizer, optax.constant_schedule(0.0), assembly.train_layout, (1, 4, 88))
+    evaluate = EvalStep(model, assembly.eval_layout, (1, 1, 88))
+
+    def mlp_lengths(step):
+        """The compiled program is one device's. Only the MLP has arrays that are 48 wide."""
+        return {length for length in (22, 88) if re.search(rf"f32\[(1,)?{length},48\]", step.compiled.as_text())}
+
+    assert (mlp_lengths(train), mlp_lengths(evaluate)) == ({88}, {22})
+    assert re.search(r"hidden states .* expert, -, - +-, expert, -", logs.text)
+
+
+@pytest.mark.parametrize(
+    ("keys", "message"),
+    [
+        (
+            {"ici_tensor_parallelism": 8},
+            "ici_tensor_parallelism=8 does not match the 4 .*ici_tensor_parallelism=4 works",
+        ),
+        ({"ici_fsdp_parallelism": 2}, "ici_fsdp_parallelism=-1 works"),
+        ({"ici_data_parallelism": -1}, "Only one of"),
+        ({"dcn_data_parallelism": 2}, "dcn_data_parallelism=1 works"),
+        ({"per_device_batch_size": 0.3}, "not a whole number. per_device_batch_size=1 works"),
+        ({"eval_per_device_batch_size": 0.25}, "custom_mesh_and_rule_for_eval=fsdp-as-cp"),
+        ({"eval_per_device_batch_size": 0.25, "ici_expert_parallelism": 4}, "custom_mesh_and_rule_for_eval=ep-as-cp"),
+        ({"ici_context_parallelism": 4, "max_target_length": 30}, "max_target_length=32 works"),
+        ({"ici_tensor_parallelism": 2}, "9 attention heads cannot be split 2 ways by ici_tensor_parallelism=2"),
+        ({"custom_mesh_and_rule": "ep-as-pc"}, "Did you mean ep-as-"),
+        ({"logical_axis_rules": "[[embed, fdsp]]"}, "unknown mesh axis fdsp. Did you mean fsdp"),
+        ({"logical_axis_rules_for_eval": "[[embd, fsdp]]"}, "unknown logical axis embd"),
+        ({"logical_axis_rules": "[[activation_length, fsdp]]"}, "can split only one of"),
+        ({"num_processes": 2}, "Set coordinator_address and process_id"),
+    ],
+)
+def test_a_layout_mistake_names_its_key_and_a_way_out(keys, message):
+    with pytest.raises(sft.UserError, match=message):
+        Assembly.offline(load_config({"model": "smollm2-135m", "check_memory": False} | keys), training=True)
+
+
+def test_a_users_rules_that_leave_a_large_parameter_whole_get_a_warning(tmp_path, logs):
+    (tmp_path / "rules.yml").write_text("logical_axis_rules:\n  - [embed, []]\n")
+    keys = {"model": "smollm2-135m", "weights": "random", "check_memory": False}
+    for rules, is_warned in [("default", False), (tmp_path / "rules.yml", True)]:
+        assembly = Assembly.offline(load_config(keys | {"custom_mesh_and_rule": rules}), training=True)
+        assembly.describe()
+        assert ("embedding (49152, 576) is replicated 4 times" in logs.text) == is_warned
+
+
+def test_two_processes_match_pytorch_stop_together_and_resume(keys, chats, eval_chats):
+    keys |= {"per_device_batch_size": 1, "enable_checkpointing": True, "dcn_data_parallelism": 2, "num_processes": 2}
+    folder = RunFolder(keys["base_output_directory"] / "run")
+
+    def run_job(steps, stop_early):
+        with socket.socket() as probe:
+            probe.bind(("127.0.0.1", 0))
+            job = keys | {"steps": steps, "coordinator_address": f"127.0.0.1:{probe.getsockname()[1]}"}
+        env = os.environ | {"JAX_NUM_CPU_DEVICES": "2"}
+        processes = [tiny.start("train", job | {"process_id": i}, env=env) for i in range(2)]
+        try:
+            while stop_early and len(folder.metrics()) < 6 and processes[0].poll() is None:
+                time.sleep(0.05)
+            if stop_early:
+                processes[1].terminate()
+            return [(*process.communicate(timeout=300), process.returncode) for process in processes]
+        finally:
+            for process in processes:
+                process.kill()
+
+    leader, follower = run_job(2, stop_early=False)
+    assert (leader[2], follower[2]) == (0, 0), (leader, follower)
+    assert "step 2/2" in leader[1] and "step 2/2" not in follower[1] and "Results" not in follower[0]
+    leader, follower = run_job(100_000, stop_early=True)
+    assert (leader[2], follower[2]) == (128 + signal.SIGTERM,) * 2, (leader, follower)
+    run, expected = sft.open_run(folder.path), reference.full(keys["model"], chats, eval_chats)
+    assert "Resuming from step 2" in leader[1] and (folder.checkpoints / str(run.metrics[-1]["step"])).is_dir()
+    for key in ("learning/loss", "learning/grad_norm", "perf/tokens"):
+        assert tiny.column(run, key)[:3] == pytest.approx(expected[key], rel=1e-4)
+    assert tiny.column(run, "eval/avg_loss")[0] == pytest.approx(expected["eval/avg_loss"][0], rel=1e-4)
