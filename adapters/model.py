@@ -4,7 +4,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Int, Shaped
 
-from sft.models.decoder import Decoder
+from sft.models.decoder import Decoder, Forward
 
 
 class TunixMaxTextAdapter(nnx.Module):
@@ -18,9 +18,8 @@ class TunixMaxTextAdapter(nnx.Module):
         cache: None = None,
         attention_mask: Shaped[Array, "batch ..."] | None = None,
         decoder_segment_ids: Int[Array, "batch length"] | None = None,
-        output_hidden_states: bool = False,
     ) -> tuple[Array, None]:
-        """Returns logits, or the last hidden states if asked, and no cache.
+        """Returns logits, and no cache.
 
         Attention is always causal. Without `decoder_segment_ids`, padding and the borders between packed examples are
         read from `attention_mask` and from `positions` that restart.
@@ -29,11 +28,18 @@ class TunixMaxTextAdapter(nnx.Module):
             raise ValueError("TunixMaxTextAdapter is for training, and takes no cache.")
         if decoder_segment_ids is None:
             decoder_segment_ids = _segments(jnp.asarray(positions), attention_mask)
-        forward = self.base.hidden_states if output_hidden_states else self.base
-        output = forward(
-            decoder_input_tokens=input_tokens, decoder_positions=positions, decoder_segment_ids=decoder_segment_ids
+        return self.base.logits(self.forward(input_tokens, positions, decoder_segment_ids).hidden), None
+
+    def forward(
+        self,
+        input_tokens: Int[Array, "batch length"],
+        positions: Int[Array, "batch length"],
+        segment_ids: Int[Array, "batch length"],
+    ) -> Forward:
+        """Stops short of the output layer, for a loss that does not need all logits."""
+        return self.base.forward(
+            decoder_input_tokens=input_tokens, decoder_positions=positions, decoder_segment_ids=segment_ids
         )
-        return output, None
 
 
 def _segments(positions: Array, attention_mask: Array | None) -> Array:

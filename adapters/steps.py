@@ -4,8 +4,6 @@ They replace Tunix's, which keep a second copy of the model, build all logits, a
 of by tokens.
 """
 
-import contextlib
-from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -44,7 +42,7 @@ class TrainStep:
         def train_step(state: Any, frozen: nnx.State, tokens: Tokens) -> Any:
             return self._step(*state, frozen, tokens)
 
-        with _tracing(model, layout):
+        with layout.active(), model.base.precision():
             jitted = jax.jit(train_step, donate_argnums=0, out_shardings=out_shardings)
             self.compiled = jitted.lower(state, self._frozen, _token_shapes(shape, layout)).compile(
                 compiler_options(layout.platform)
@@ -66,23 +64,24 @@ class TrainStep:
         total_weights = tokens.loss_mask.sum()
         shardings = jax.tree.map(lambda x: x.sharding, self._trained)
 
-        def gradient(index: Any) -> tuple[Any, nnx.State]:
-            def share_of_loss(trained: nnx.State) -> Any:
-                model = nnx.merge(self._model_structure, trained, frozen)
-                return _summed_loss(model, tokens, index, self._layout) / jnp.maximum(total_weights, 1)
+        def share_of_loss(trained: nnx.State, index: Any) -> Any:
+            total, loads = _summed_loss(nnx.merge(self._model_structure, trained, frozen), tokens, index, self._layout)
+            return total / jnp.maximum(total_weights, 1), loads
 
-            loss, gradients = jax.value_and_grad(share_of_loss)(trained)
+        @jax.jit  # So that it is traced once, though its shapes are asked for first.
+        def microbatch(index: Any) -> Any:
+            outputs, gradients = jax.value_and_grad(share_of_loss, has_aux=True)(trained, index)
             gradients = jax.tree.map(lambda g: g.astype(jnp.float32), gradients)
-            return loss, jax.lax.with_sharding_constraint(gradients, shardings)
+            return *outputs, jax.lax.with_sharding_constraint(gradients, shardings)
 
         if len(tokens.ids) == 1:
-            loss, gradients = gradient(0)
+            loss, loads, gradients = microbatch(0)
         else:
             # Filled from the front, so the empty microbatches of a ramp-up or a last batch cost nothing.
             filled = tokens.segment_ids.any(axis=(1, 2)).sum()
-            zeros = jnp.zeros(()), jax.tree.map(lambda x: jnp.zeros_like(x, jnp.float32), trained)
-            loss, gradients = jax.lax.fori_loop(
-                0, filled, lambda i, sums: jax.tree.map(jnp.add, sums, gradient(i)), zeros
+            zeros = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), jax.eval_shape(microbatch, jnp.int32(0)))
+            loss, loads, gradients = jax.lax.fori_loop(
+                0, filled, lambda index, sums: jax.tree.map(jnp.add, sums, microbatch(index)), zeros
             )
 
         model = nnx.merge(self._model_structure, trained, frozen, copy=True)
@@ -93,6 +92,10 @@ class TrainStep:
             "learning/grad_norm": optax.tree.norm(gradients),
             "learning/current_learning_rate": jnp.float32(self._schedule(optimizer.step[...].astype(jnp.int32))),
         }
+        if loads:
+            load = jnp.concatenate(loads)
+            metrics["moe/max_load"] = (load.max(axis=1) / jnp.maximum(load.mean(axis=1), 1e-9)).max()
+            metrics["moe/idle_experts"] = (load == 0).mean()
         optimizer.update(model, gradients)
         # The host learns of a NaN a step late, when the old state is long donated. So the device keeps it, for good.
         healthy &= jnp.isfinite(loss) & jnp.isfinite(metrics["learning/grad_norm"])
@@ -108,10 +111,10 @@ class EvalStep:
         structure, self._state = nnx.split(model)
 
         def eval_step(state: nnx.State, tokens: Tokens) -> dict[str, jax.Array]:
-            total = _summed_loss(nnx.merge(structure, state), tokens, 0, layout)
+            total, _ = _summed_loss(nnx.merge(structure, state), tokens, 0, layout)
             return {"loss_sum": total, "total_weights": tokens.loss_mask.sum()}
 
-        with _tracing(model, layout):
+        with layout.active(), model.base.precision():
             jitted = jax.jit(eval_step, out_shardings=layout.sharding())
             self.compiled = jitted.lower(self._state, _token_shapes(shape, layout)).compile(
                 compiler_options(layout.platform)
@@ -128,21 +131,14 @@ def place(tokens: Tokens, layout: Layout) -> Tokens:
     return Tokens(*(jax.make_array_from_callback(x.shape, sharding, x.__getitem__) for x in tokens))
 
 
-def _summed_loss(model: TunixMaxTextAdapter, tokens: Tokens, index: Any, layout: Layout) -> jax.Array:
+def _summed_loss(model: TunixMaxTextAdapter, tokens: Tokens, index: Any, layout: Layout) -> Any:
+    """One microbatch's loss, and its load on the experts."""
     ids, positions, segment_ids, loss_mask = (x[index] for x in tokens)
-    hidden, _ = model(ids, positions, decoder_segment_ids=segment_ids, output_hidden_states=True)
+    hidden, _, loads = model.forward(ids, positions, segment_ids)
     # An example's first token is never supervised, so no target comes from the next example or from the row's start.
     targets, supervised = jnp.roll(ids, -1, axis=1), jnp.roll(loss_mask, -1, axis=1)
     cap, chunk = model.base.spec.logit_soft_cap, chunk_size(layout.platform)
-    return summed_cross_entropy(hidden, model.base.output_table, targets, supervised, cap=cap, chunk=chunk)
-
-
-@contextlib.contextmanager
-def _tracing(model: TunixMaxTextAdapter, layout: Layout) -> Iterator[None]:
-    # Left to themselves, accelerators multiply float32 at lower precision.
-    precision = "highest" if model.base.dtype == "float32" else "default"
-    with layout.active(), jax.default_matmul_precision(precision):
-        yield
+    return summed_cross_entropy(hidden, model.base.output_table, targets, supervised, cap=cap, chunk=chunk), loads
 
 
 def _token_shapes(shape: tuple[int, int, int], layout: Layout) -> Tokens:

@@ -16,10 +16,11 @@ from sft.config.presets import presets
 from sft.errors import UserError
 from sft.hf.hub import Repository, known_config
 from sft.hf.tensors import TensorFiles
+from sft.models import quantized
 from sft.models.decoder import RESIDUAL_AXES, Decoder
 from sft.models.families import read_architecture
 from sft.models.families.common import Family
-from sft.models.spec import ModelSpec
+from sft.models.spec import ModelSpec, MoeSpec
 from sft.sharding import Layout, checks, logical_axes
 from sft.sharding.hosts import join_hosts
 from sft.sharding.mesh import create_mesh
@@ -113,17 +114,16 @@ class Assembly:
 
     def shapes(self, remat_policy: str | None = None) -> Decoder:
         """A decoder with shapes in place of weights."""
-        spec, options = self.spec, {}
+        spec = self.spec
+        options: dict[str, Any] = {"use_ring_of_experts": self.config.use_ring_of_experts}
         if self.config.lora.enable_lora:
             projections = lora.chosen_projections(spec, self.config.lora)
-            options["adapt"] = lambda layer: lora.add_adapters(layer, spec.hidden_size, projections, self.config.lora)
+            options["adapt"] = lambda layer: lora.adapt(layer, spec.hidden_size, projections, self.config.lora)
         model = Decoder(spec, dtype=self.dtype, remat_policy=remat_policy or self.remat_policy, **options)
-        for _, _, variable in model.parameters():
-            # Adapters are master weights even beside a bfloat16 base. Vectors are too small to be worth rounding.
-            is_matrix = sum(axis != "layers" for axis in logical_axes(variable)) > 1
-            dtype = self.weight_dtype if is_matrix and not isinstance(variable, nnx.LoRAParam) else "float32"
-            sharding = self.train_layout.sharding_of(variable)
-            variable.set_raw_value(jax.ShapeDtypeStruct(variable.shape, dtype, sharding=sharding))
+        for _, _, variable in model.base_parameters():
+            # Vectors are too small to be worth rounding. Adapters are master weights even beside a bfloat16 base.
+            if sum(axis != "layers" for axis in logical_axes(variable)) > 1 and not quantized.is_quantized(variable):
+                variable.set_raw_value(jax.ShapeDtypeStruct(variable.shape, self.weight_dtype))
         return model
 
     def load(self) -> Decoder:
@@ -139,6 +139,8 @@ class Assembly:
             checks.check_length(config, layout)
             for layer in set(self.spec.layers):
                 checks.check_count(layer.attention.heads, "attention heads", "activation_heads", layout)
+                if isinstance(layer.mlp, MoeSpec):
+                    checks.check_count(layer.mlp.experts, "experts", "exp", layout)
         if config.enable_rampup_batch_size:
             for key in ("per_device_batch_size_start", "per_device_batch_size_increment"):
                 checks.batch_rows(key, getattr(config, key), self.train_layout)
@@ -169,8 +171,8 @@ class Assembly:
     def _way_to_fit(self, available: float) -> str:
         def needs(changes: dict[str, Any]) -> float:
             keys = {key: value for key, value in changes.items() if not key.startswith("lora.")}
-            if "lora.enable_lora" in changes:
-                keys["lora"] = self.config.lora.model_copy(update={"enable_lora": True})
+            in_lora = {key.removeprefix("lora."): value for key, value in changes.items() if key not in keys}
+            keys["lora"] = self.config.lora.model_copy(update=in_lora)
             other = Assembly(
                 self.config.model_copy(update=keys), self.hf_config, self.files, self.training, self.devices
             )
@@ -187,7 +189,7 @@ class Assembly:
                 return f"It fits with {keys}"
         least = needs(_merged(steps)) / memory.GIB
         return (
-            f"Even with lora.enable_lora=true weight_dtype=bfloat16 and the smallest batch it needs {least:.1f} GiB. "
+            f"Even with lora.enable_lora=true lora.lora_weight_qtype=nf4 and the smallest batch it needs {least:.1f} GiB. "
             "Use a smaller model, such as model=smollm2-135m, or more devices."
         )
 
@@ -202,6 +204,8 @@ class Assembly:
             yield {"per_device_batch_size": fewest / len(self.devices), "gradient_accumulation_steps": accumulation}
             yield {"lora.enable_lora": True}
         yield {"weight_dtype": "bfloat16"}
+        if self.training:
+            yield {"lora.enable_lora": True, "lora.lora_weight_qtype": "nf4"}
         length = config.max_target_length
         while (length := length // 2) >= 256 and length % self.train_layout.ways("activation_length") == 0:
             yield {"max_target_length": length}
@@ -212,18 +216,25 @@ class Assembly:
             f"{path} (layer {layers[0]}+)" if layers else path: (tuple(logical_axes(variable)), variable.shape)
             for path, layers, variable in model.parameters()
         }
-        sizes = [(math.prod(v.shape), isinstance(v, nnx.LoRAParam)) for _, _, v in model.parameters()]
-        base, adapters = (sum(size for size, is_adapter in sizes if is_adapter == kind) for kind in (False, True))
+        base = sum(math.prod(quantized.kernel_shape(v)) for _, _, v in model.base_parameters())
+        adapters = sum(math.prod(v.shape) for _, _, v in model.parameters() if isinstance(v, nnx.LoRAParam))
         mesh = ", ".join(f"{axis}={size}" for axis, size in self.train_layout.mesh.shape.items() if size > 1)
         log.info(
             "%s: %s %s %s parameters%s; computing in %s on %d x %s%s; remat_policy=%s",
-            *(self.config.model, f"{base:,}", self.config.weights, self.weight_dtype),
+            *(
+                self.config.model,
+                f"{base:,}",
+                self.config.weights,
+                self.config.lora.lora_weight_qtype or self.weight_dtype,
+            ),
             f" and {adapters:,} in LoRA adapters" if adapters else "",
             *(self.dtype, len(self.devices), self.devices[0].device_kind, f" ({mesh})" if mesh else ""),
             self.remat_policy,
         )
         if self.training and not adapters and self.weight_dtype == "bfloat16":
             log.warning("weight_dtype=bfloat16 rounds away updates smaller than about 0.4% of a weight.")
+        if adapters and any(isinstance(layer.mlp, MoeSpec) for layer in self.spec.layers):
+            log.info("The routed experts and their router get no adapters, and stay frozen.")
         for name, (axes, shape) in arrays.items():
             checks.warn_if_replicated(name, axes, shape, self.train_layout)
         if self.config.debug_sharding:

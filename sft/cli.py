@@ -13,6 +13,9 @@ from tqdm import tqdm
 from sft.config import Config, parse_arguments
 from sft.config.load import FIELDS
 from sft.errors import Interrupted, RunFailed, UserError
+from sft.folder import RunFolder
+
+BOOLEANS = {"true": True, "false": False}
 
 
 class _Stderr(logging.Handler):
@@ -80,6 +83,13 @@ def take_option(keys: dict[str, Any], name: str, kind: Callable[[str], Any] | Ma
     except (KeyError, ValueError, TypeError) as error:
         expected = " or ".join(kind) if isinstance(kind, Mapping) else f"a value of type {kind.__name__}"
         raise UserError(f"{name}={value}: expected {expected}.") from error
+
+
+def take_run(keys: dict[str, Any]) -> tuple[RunFolder | None, int | None]:
+    """Takes out `run=` and its `step=`, if given."""
+    if "run" not in keys:
+        return None, None
+    return RunFolder.open(keys.pop("run")), take_option(keys, "step", int, None)
 
 
 def _key_help() -> Iterator[str]:

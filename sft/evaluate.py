@@ -12,12 +12,7 @@ from sft import cli, run
 
 
 def evaluate(keys: dict[str, Any]) -> None:
-    if "run" in keys:
-        step = cli.take_option(keys, "step", int, None)
-        values = run.open_run(keys.pop("run")).evaluate(step, **keys)
-    else:
-        values = run.evaluate_model(**keys)
-    print(json.dumps(values))
+    print(json.dumps(run.evaluate(*cli.take_run(keys), keys)))
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

@@ -9,8 +9,10 @@ from flax import nnx
 
 from sft.config import LoraConfig
 from sft.errors import UserError
+from sft.models import quantized
+from sft.models.attention import View
 from sft.models.basic import Linear
-from sft.models.decoder import Layer, rotation_for
+from sft.models.decoder import Layer
 from sft.models.spec import ModelSpec
 from sft.models.tiled import Places
 
@@ -43,14 +45,23 @@ def chosen_projections(spec: ModelSpec, config: LoraConfig) -> list[str]:
     raise UserError(f"lora.lora_module_path={config.lora_module_path} matches none of: {', '.join(paths)}.")
 
 
-def add_adapters(layer: Layer, hidden_size: int, projections: list[str], config: LoraConfig) -> Layer:
-    """Gives adapters to one layer that is still only shapes. Its stacked copies then all have them."""
+def adapt(layer: Layer, hidden_size: int, projections: list[str], config: LoraConfig) -> Layer:
+    """Changes one layer that is still only shapes. Its stacked copies then all have adapters."""
+    if set(projections) & set(_projections(layer)):
+        layer = _add_adapters(layer, hidden_size, projections, config)
+    if config.lora_weight_qtype:
+        for linear in _projections(layer).values():
+            quantized.hold_quantized(linear, config.lora_weight_qtype)
+    return layer
+
+
+def _add_adapters(layer: Layer, hidden_size: int, projections: list[str], config: LoraConfig) -> Layer:
     provider = qwix.LoraProvider(module_path="|".join(projections), rank=config.lora_rank, alpha=config.alpha)
     structures = []
 
     def trace(layer: Layer) -> nnx.State:
         places = Places(*jnp.zeros((3, 1, 1), jnp.int32))
-        inputs = jnp.zeros((1, 1, hidden_size)), places, rotation_for(layer.spec, places)
+        inputs = jnp.zeros((1, 1, hidden_size)), View.of(layer.spec.attention, places, places)
         structure, state = nnx.split(qwix.apply_lora_to_model(layer, provider, *inputs, rngs=nnx.Rngs(0)))
         structures.append(structure)
         return state
@@ -61,5 +72,5 @@ def add_adapters(layer: Layer, hidden_size: int, projections: list[str], config:
     return nnx.merge(structures[0], state)
 
 
-def _projections(layer: Layer) -> list[str]:
-    return ["/".join(map(str, path)) for path, module in nnx.iter_modules(layer) if isinstance(module, Linear)]
+def _projections(layer: Layer) -> dict[str, Linear]:
+    return {"/".join(map(str, path)): module for path, module in nnx.iter_modules(layer) if isinstance(module, Linear)}

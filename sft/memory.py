@@ -43,7 +43,7 @@ def estimate(model: Decoder, layout: Layout, rows: int, length: int, microbatche
     """Peak bytes on one device, for a batch of `rows`. With no `microbatches`, nothing is trained."""
     variables = [(layers, variable) for _, layers, variable in model.parameters()]
     adapters = [variable for _, variable in variables if isinstance(variable, nnx.LoRAParam)]
-    trained = (adapters or [variable for _, variable in variables]) if microbatches else []
+    trained = (adapters or [v for _, v in variables if isinstance(v, nnx.Param)]) if microbatches else []
 
     def local(variable: nnx.Variable) -> int:
         return math.prod(layout.sharding_of(variable).shard_shape(variable.shape))

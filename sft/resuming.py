@@ -39,7 +39,7 @@ def base_identity(assembly: Assembly) -> dict[str, Any]:
     weights = assembly.files.fingerprint() if assembly.files else f"random, seed {config.init_weights_seed}"
     identity: dict[str, Any] = {"base model weights": weights, "weight_dtype": assembly.weight_dtype}
     identity |= {f"base model {key}": value for key, value in assembly.hf_config.items() if _is_numerical(key, value)}
-    identity["lora.enable_lora"] = config.lora.enable_lora
+    identity |= {"lora.enable_lora": config.lora.enable_lora, "lora.lora_weight_qtype": config.lora.lora_weight_qtype}
     if config.lora.enable_lora:
         identity |= {"lora.lora_rank": config.lora.lora_rank, "lora.lora_alpha": config.lora.alpha}
         identity["lora.lora_module_path"] = lora.chosen_projections(assembly.spec, config.lora)

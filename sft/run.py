@@ -1,29 +1,19 @@
-"""The wiring that commands and notebooks share. Heavy imports wait until the cheap checks have passed."""
+"""What commands and notebooks share. JAX is imported only once the settings have passed their checks."""
 
-import contextlib
-import importlib.util
-import logging
 import os
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any, overload
 
-from sft import process
 from sft.config import Config, load_config
 from sft.config.load import flatten
 from sft.config.schema import ShardingKeys
 from sft.errors import UserError
 from sft.folder import RunFolder
 
-if TYPE_CHECKING:
-    from sft.assembly import Assembly
-    from sft.data.prepare import Data
-    from sft.models.decoder import Decoder
-
-log = logging.getLogger(__name__)
-
 FROM_PYTHON = "<given from Python>"
+SAMPLING_KEYS = {"max_new_tokens": int, "temperature": float, "top_p": float, "seed": int}
 EVAL_SOURCE_KEYS = ("eval_file", "hf_eval_split", "eval_holdout_fraction")
 
 
@@ -51,28 +41,48 @@ class Run:
         """How the latest attempt ended, where its time went, and its peak memory. Empty while it runs."""
         return self._folder.read_json("summary.json")
 
-    def evaluate(self, step: int | None = None, **keys: Any) -> dict[str, float]:
+    def evaluate(self, *, step: int | None = None, **keys: Any) -> dict[str, float]:
         """The `eval/*` values of a checkpoint, the newest by default. `keys` override the run's, as in `eval_file=`."""
-        keys, objects = _take_objects(keys)
-        return _evaluate(self._config(keys), objects, self._folder, step)
+        return evaluate(self._folder, step, keys)
 
-    def _config(self, keys: Mapping[str, Any]) -> Config:
-        keys = flatten(keys)
-        if fixed := [key for key in keys if key in ("model", "weights", "weight_dtype") or key.startswith("lora.")]:
-            raise UserError(f"{fixed[0]} is fixed by the run. Leave it out.")
-        # The run may have been trained on other devices.
-        stored = {key: value for key, value in self._folder.settings().items() if key not in ShardingKeys.model_fields}
-        if any(key in keys for key in EVAL_SOURCE_KEYS):
-            stored = {key: value for key, value in stored.items() if key not in (*EVAL_SOURCE_KEYS, "eval_steps")}
-        stored |= {
-            "per_device_batch_size": max(1, int(stored["per_device_batch_size"])),
-            "enable_rampup_batch_size": False,
-        }
-        if (stored["eval_per_device_batch_size"] or 1) % 1:
-            stored["eval_per_device_batch_size"] = 1
-        if self._folder.tokenizer.exists():
-            stored |= {"tokenizer_path": str(self._folder.tokenizer), "chat_template_path": None}
-        return load_config(stored | keys)
+    @overload
+    def generate(self, prompt: str | Sequence[dict[str, Any]], **keys: Any) -> str: ...
+    @overload
+    def generate(self, prompt: Sequence[str | list[dict[str, Any]]], **keys: Any) -> list[str]: ...
+    def generate(self, prompt: Any, **keys: Any) -> str | list[str]:
+        """The reply to a text or a list of messages, or the replies to a list of those.
+
+        Takes `max_new_tokens` (256), `temperature` (0, greedy), `top_p` (1), `seed` (0), and a checkpoint's `step`.
+        """
+        is_single = isinstance(prompt, str) or any(isinstance(item, dict) for item in prompt)
+        sampling = {key: keys.pop(key) for key in SAMPLING_KEYS if key in keys}
+        found = dict(
+            replies([prompt] if is_single else list(prompt), sampling, self._folder, keys.pop("step", None), keys)
+        )
+        return found[0] if is_single else [found[number] for number in sorted(found)]
+
+    def export(
+        self,
+        path: str | os.PathLike[str],
+        *,
+        merge: bool = True,
+        step: int | None = None,
+        weight_dtype: str | None = None,
+        overwrite: bool = False,
+        **keys: Any,
+    ) -> float | None:
+        """Writes a checkpoint as a Hugging Face model, or with `merge=False` as a PEFT adapter.
+
+        Returns how far the logits of the export, read back, are from the run's; None if it is too large to read back.
+        """
+        if weight_dtype not in (None, "float32", "bfloat16", "float16"):
+            raise UserError(f"weight_dtype={weight_dtype}: expected float32, bfloat16 or float16.")
+        # The comparison is made in float32, where a wrong merge cannot hide in rounding.
+        config = _settings(self._folder, keys | {"dtype": "float32"})
+        from sft import jobs
+
+        output = Path(path).expanduser()
+        return jobs.export(config, self._folder, step, output, merge=merge, dtype=weight_dtype, overwrite=overwrite)
 
 
 def open_run(path: str | os.PathLike[str]) -> Run:
@@ -85,122 +95,64 @@ def finetune(**keys: Any) -> Run:
 
     `train_file` and `eval_file` may also be a list of dicts, a pandas DataFrame or a `datasets.Dataset`.
     """
+    return train(keys)
+
+
+def train(keys: Mapping[str, Any], owns_process: bool = False) -> Run:
+    started = time.perf_counter()
     keys, objects = _take_objects(keys)
-    return train(load_config(keys), objects, time.perf_counter())
+    config = load_config(keys)
+    from sft import jobs
+
+    return Run(jobs.train(config, objects, started, owns_process))
 
 
-def evaluate_model(**keys: Any) -> dict[str, float]:
-    """The `eval/*` values of `model` on `eval_file`. Takes the keys of `python -m sft.evaluate`."""
+def evaluate(folder: RunFolder | None, step: int | None, keys: Mapping[str, Any]) -> dict[str, float]:
     keys, objects = _take_objects(keys)
-    return _evaluate(load_config(keys), objects, None, None)
-
-
-def train(config: Config, objects: Mapping[str, Any], started: float, owns_process: bool = False) -> Run:
-    """Start-up counts from the `perf_counter` time `started`. Only a run that `owns_process` tunes the allocator."""
-    if config.enable_wandb and importlib.util.find_spec("wandb") is None:
-        raise UserError('enable_wandb=true needs the wandb extra: pip install ".[wandb]"')
-    from sft import resuming
-    from sft.assembly import Assembly
-    from sft.data.batches import train_batches
-    from sft.metrics.clock import StepClock
-    from sft.sharding.hosts import is_leader, wait_for_all
-
-    assembly = Assembly.offline(config, training=True)
-    data = _read_data(assembly, objects)
-    assert data.train
-    if data.eval and not config.evaluates:
-        log.warning("eval_interval=-1, so the eval data is not used.")
-    assembly = assembly.with_files()
-    batches = train_batches(data.train, config, len(assembly.devices))
-    folder = RunFolder.of(config)
-    with folder.locked() if is_leader() else contextlib.nullcontext(), _compilation_cache(config):
-        settings, identity = resuming.resolved(assembly), resuming.identity(assembly, data)
-        if resuming.is_finished(folder, settings, identity, len(batches)):
-            log.info("This run is already finished, so nothing was changed. Change run_name to train again.")
-            return Run(folder.path)
-        model = assembly.load()
-        if owns_process and assembly.train_layout.platform == "cpu" and assembly.memory_share < 1 / 3:
-            process.keep_freed_memory()
-        wait_for_all("folder checked")
-        if is_leader():
-            _start_folder(folder, settings, identity, data)
-
-        from sft.training import Training
-
-        with contextlib.closing(StepClock(origin=started)) as clock:
-            Training(assembly, data, batches, folder, clock).run(model)
-    wait_for_all("finished")
-    return Run(folder.path)
-
-
-def _start_folder(folder: RunFolder, settings: Config, identity: dict[str, Any], data: "Data") -> None:
-    folder.write_settings(settings)
-    folder.write_json("inputs.json", identity)
-    folder.write("data.txt", data.report() + "\n")
-    (folder.path / "summary.json").unlink(missing_ok=True)
-    if data.chat:
-        data.chat.tokenizer.save_pretrained(folder.tokenizer)
-
-
-def _evaluate(
-    config: Config, objects: Mapping[str, Any], folder: RunFolder | None, step: int | None
-) -> dict[str, float]:
+    config = _settings(folder, keys)
     if not (config.has_eval_data or config.dataset_type == "synthetic" or (folder and config.is_demo)):
         raise UserError("There is nothing to evaluate on. Set eval_file.")
-    if config.eval_file == FROM_PYTHON and "eval_file" not in objects:
+    needed = config.train_file if config.eval_holdout_fraction else config.eval_file
+    if needed == FROM_PYTHON and not objects:
         raise UserError("This run's eval data was given from Python and is not stored. Set eval_file.")
-    from sft.assembly import Assembly
+    from sft import jobs
 
-    assembly = Assembly.offline(config, training=False)
-    data = _read_data(assembly, objects)
-    assert data.eval
-    assembly = assembly.with_files()
-    with _compilation_cache(config):
-        model = _load(assembly, folder, step)
-
-        from sft.training import evaluate_once
-
-        return evaluate_once(assembly, model, data.eval)
+    return jobs.evaluate(config, objects, folder, step)
 
 
-def _load(assembly: "Assembly", folder: RunFolder | None, step: int | None) -> "Decoder":
-    """The base model, with a run's checkpoint on top if there is a `folder`."""
+def replies(
+    prompts: Sequence[Any],
+    sampling: Mapping[str, Any],
+    folder: RunFolder | None,
+    step: int | None,
+    keys: Mapping[str, Any],
+) -> Iterator[tuple[int, str]]:
+    config = _settings(folder, keys)
+    from sft import jobs
+
+    return jobs.generate(config, folder, step, prompts, sampling)
+
+
+def _settings(folder: RunFolder | None, keys: Mapping[str, Any]) -> Config:
+    """`keys`, on top of what a run stored if there is one."""
     if folder is None:
-        return assembly.load()
-    from flax import nnx
-
-    from sft import checkpoints, resuming
-
-    steps = checkpoints.saved_steps(folder.checkpoints)
-    if not steps:
-        raise UserError(f"run={folder.path} has no checkpoint. Train it with enable_checkpointing=true.")
-    if step is not None and step not in steps:
-        raise UserError(f"step={step} has no checkpoint in {folder.path}. These do: {', '.join(map(str, steps))}.")
-    if different := resuming.differences(folder.read_json("inputs.json"), resuming.base_identity(assembly)):
-        raise UserError(f"model={assembly.config.model} has changed since {folder.path} was trained on it:{different}")
-    model = assembly.load()
-    trained = nnx.state(model, nnx.LoRAParam if assembly.config.lora.enable_lora else nnx.Param)
-    checkpoints.restore(folder.checkpoints, step or steps[-1], {"model": trained})
-    return model
-
-
-def _read_data(assembly: "Assembly", objects: Mapping[str, Any]) -> "Data":
-    from sft.data.prepare import prepare_data, synthetic_data
-
-    config, vocab_size = assembly.config, assembly.spec.vocab_size
-    if config.dataset_type == "synthetic":
-        evaluates = config.evaluates or not assembly.training
-        return synthetic_data(config, vocab_size, assembly.eval_rows if evaluates else 0)
-    data = prepare_data(config, objects, train=assembly.training)
-    data.log()
-    # The device would silently read another token's embedding.
-    for split in data.splits:
-        if (largest := split.examples.largest_id()) >= vocab_size:
-            raise UserError(
-                f"The {split.name} data has token id {largest}, but model={config.model} has only {vocab_size} "
-                "embeddings. Set tokenizer_path to the model's own tokenizer."
-            )
-    return data
+        return load_config(keys)
+    keys = flatten(keys)
+    if fixed := [key for key in keys if key in ("model", "weights", "weight_dtype") or key.startswith("lora.")]:
+        raise UserError(f"{fixed[0]} is fixed by the run. Leave it out.")
+    # The run may have been trained on other devices.
+    stored = {key: value for key, value in folder.settings().items() if key not in ShardingKeys.model_fields}
+    if any(key in keys for key in EVAL_SOURCE_KEYS):
+        stored = {key: value for key, value in stored.items() if key not in (*EVAL_SOURCE_KEYS, "eval_steps")}
+    stored |= {
+        "per_device_batch_size": max(1, int(stored["per_device_batch_size"])),
+        "enable_rampup_batch_size": False,
+    }
+    if (stored["eval_per_device_batch_size"] or 1) % 1:
+        stored["eval_per_device_batch_size"] = 1
+    if folder.tokenizer.exists():
+        stored |= {"tokenizer_path": str(folder.tokenizer), "chat_template_path": None}
+    return load_config(stored | keys)
 
 
 def _take_objects(keys: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -209,24 +161,3 @@ def _take_objects(keys: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, An
         key: keys[key] for key in ("train_file", "eval_file") if not isinstance(keys.get(key), str | os.PathLike | None)
     }
     return dict(keys) | dict.fromkeys(objects, FROM_PYTHON), objects
-
-
-@contextlib.contextmanager
-def _compilation_cache(config: Config) -> Iterator[None]:
-    """Turns JAX's persistent cache on for a while, unless the user has set one up."""
-    import jax
-    from jax.experimental.compilation_cache import compilation_cache
-
-    if not config.jax_cache_dir or getattr(jax.config, "jax_compilation_cache_dir"):  # noqa: B009 (untyped)
-        yield
-        return
-
-    def switch(directory: str | None) -> None:
-        jax.config.update("jax_compilation_cache_dir", directory)
-        compilation_cache.reset_cache()
-
-    switch(str(Path(config.jax_cache_dir).expanduser()))
-    try:
-        yield
-    finally:
-        switch(None)

@@ -2,18 +2,16 @@
 
 usage: python -m sft.train [file.yml] model=NAME [train_file=FILE] [key=value ...]"""
 
+import shlex
 import sys
-import time
 from collections.abc import Sequence
 from typing import Any
 
 from sft import cli, process, run
-from sft.config import load_config
 
 
 def train(keys: dict[str, Any]) -> None:
-    started = time.perf_counter()
-    finished = run.train(load_config(keys), {}, started, owns_process=__name__ == "__main__")
+    finished = run.train(keys, owns_process=__name__ == "__main__")
 
     from sft.sharding.hosts import is_leader
 
@@ -26,6 +24,8 @@ def train(keys: dict[str, Any]) -> None:
             f"Eval loss went from {first['eval/avg_loss']:.4f} at step {first['step']} "
             f"to {last['eval/avg_loss']:.4f} at step {last['step']}{reached}."
         )
+    if any(finished.path.glob("checkpoints/[0-9]*")):
+        print(f"For a Hugging Face model: python -m sft.export run={shlex.quote(str(finished.path))} output=tuned")
     print(f"Results are in {finished.path}")
 
 

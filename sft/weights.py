@@ -1,18 +1,22 @@
 """Filling a decoder's parameters, one tensor at a time, straight into their shards."""
 
+import itertools
 import zlib
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable, Iterator
 
 import jax
 import numpy as np
 from flax import nnx
 
 from sft.hf.tensors import TensorFiles
+from sft.models import quantized
 from sft.models.decoder import Decoder
 from sft.models.families.common import Family
 from sft.sharding import Layout
 
 RANDOM_WEIGHT_STD = 0.02
+
+Index = tuple[int, ...]
 
 
 def fill_weights(model: Decoder, family: Family, files: TensorFiles | None, layout: Layout, seed: int) -> None:
@@ -20,56 +24,77 @@ def fill_weights(model: Decoder, family: Family, files: TensorFiles | None, layo
     if files is not None:
         tied = {family.weights["lm_head"]: family.weights["embedding"]} if model.spec.tied_embeddings else {}
         files.check(hf_shapes(model, family), copies=tied)
-    for path, layers, variable in model.parameters():
+    variables = {(path, layers): variable for path, layers, variable in model.parameters()}
 
-        def read(layer: int | None, path: str = path, variable: nnx.Variable = variable) -> np.ndarray:
-            if files is not None and not isinstance(variable, nnx.LoRAParam):
-                return files.read(family.weights[path].format(layer))
-            return _initial_value(path, layer, variable, seed)
+    def tensors(path: str, layers: range | None, variable: nnx.Variable) -> Iterator[tuple[Index, np.ndarray]]:
+        for index, name in tensor_names(family, path, layers, variable).items():
+            is_stored = files is not None and not isinstance(variable, nnx.LoRAParam)
+            yield index, files.read(name) if files and is_stored else _initial_value(name, variable, len(index), seed)
 
-        variable.set_raw_value(_assemble(variable, layers, read, layout))
+    adapters = [item for item in model.parameters() if isinstance(item[2], nnx.LoRAParam)]
+    for path, layers, variable in [*model.base_parameters(), *adapters]:
+        if quantized.is_quantized(variable):
+            _fill_quantized(variable, variables[f"{path}_scale", layers], tensors(path, layers, variable), layout)
+        else:
+            fill(variable, tensors(path, layers, variable), layout)
+
+
+def tensor_names(family: Family, path: str, layers: range | None, variable: nnx.Variable) -> dict[Index, str]:
+    """The Hugging Face tensors that a variable stacks, by their index in it. Adapters are named as in peft."""
+    if isinstance(variable, nnx.LoRAParam):
+        kernel, _, side = path.rpartition("_lora_")
+        pattern = family.weights[kernel].removesuffix("weight") + f"lora_{side.upper()}.weight"
+    else:
+        pattern = family.weights[path]
+    indices = itertools.product(*map(range, variable.shape[: pattern.count("{}")]))
+    return {index: pattern.format(layers[index[0]], *index[1:]) if layers else pattern for index in indices}
 
 
 def hf_shapes(model: Decoder, family: Family) -> dict[str, tuple[int, ...]]:
-    """The name and shape of each tensor in the model's Hugging Face files."""
+    """The name and shape of each tensor in the base model's files."""
     return {
-        family.weights[path].format(layer): variable.shape[1:] if layers else variable.shape
-        for path, layers, variable in model.parameters()
-        if not isinstance(variable, nnx.LoRAParam)
-        for layer in layers or [None]
+        name: quantized.kernel_shape(variable)[len(index) :]
+        for path, layers, variable in model.base_parameters()
+        for index, name in tensor_names(family, path, layers, variable).items()
     }
 
 
-def _assemble(
-    variable: nnx.Variable, layers: Iterable[int] | None, read: Callable[[int | None], np.ndarray], layout: Layout
-) -> jax.Array:
-    sharding = layout.sharding_of(variable)
-    indices = sharding.addressable_devices_indices_map(variable.shape).values()
-    shards = {index: np.empty(sharding.shard_shape(variable.shape), variable.dtype) for index in map(_bounds, indices)}
-    for row, layer in enumerate(layers or [None]):
-        tensor = read(layer)
-        for bounds, shard in shards.items():
-            index = tuple(slice(*pair) for pair in bounds)
-            if layer is None:
-                shard[...] = tensor[index]
-            elif row in (rows := range(variable.shape[0])[index[0]]):
-                shard[rows.index(row)] = tensor[index[1:]]
-    return jax.make_array_from_callback(variable.shape, sharding, lambda index: shards[_bounds(index)])
+def fill(variable: nnx.Variable, tensors: Iterable[tuple[Index, np.ndarray]], layout: Layout) -> None:
+    """The host holds one tensor, and this process's shards of the one variable."""
+    sharding, shape = layout.sharding_of(variable), variable.shape
+
+    def ranges(index: tuple[slice, ...] | None) -> tuple[range, ...]:
+        return tuple(range(size)[part] for size, part in zip(shape, index or (), strict=True))
+
+    local = set(map(ranges, sharding.addressable_devices_indices_map(shape).values()))
+    shards = {covered: np.empty(sharding.shard_shape(shape), variable.dtype) for covered in local}
+    for index, tensor in tensors:
+        for covered, shard in shards.items():
+            leading = list(zip(index, covered, strict=False))
+            if all(number in numbers for number, numbers in leading):
+                part = tuple(slice(numbers.start, numbers.stop) for numbers in covered[len(index) :])
+                shard[tuple(number - numbers.start for number, numbers in leading)] = tensor[part]
+    variable.set_raw_value(jax.make_array_from_callback(shape, sharding, lambda index: shards[ranges(index)]))
 
 
-def _bounds(index: tuple[slice, ...] | None) -> tuple[tuple[int | None, int | None], ...]:
-    return tuple((part.start, part.stop) for part in index or ())
+def _fill_quantized(
+    codes: nnx.Variable, scale: nnx.Variable, tensors: Iterable[tuple[Index, np.ndarray]], layout: Layout
+) -> None:
+    with jax.set_mesh(None):
+        parts = {index: jax.device_get(quantized.quantize(tensor, codes.dtype)) for index, tensor in tensors}
+    for which, variable in enumerate((codes, scale)):
+        fill(variable, ((index, pair[which]) for index, pair in parts.items()), layout)
 
 
-def _initial_value(path: str, layer: int | None, variable: nnx.Variable, seed: int) -> np.ndarray:
+def _initial_value(name: str, variable: nnx.Variable, stacked_axes: int, seed: int) -> np.ndarray:
     """Drawn on the host from the tensor's name, so that every mesh starts from the same values."""
-    shape = variable.shape if layer is None else variable.shape[1:]
-    constant = 0.0 if path.endswith("lora_b") else variable.get_metadata().get("initial")
+    shape = quantized.kernel_shape(variable)[stacked_axes:]
+    constant = 0.0 if "lora_B" in name else variable.get_metadata()["initial"]
     if constant is not None:
         return np.full(shape, constant, np.float32)
     # Uniform. For an adapter's input side, the bound that peft uses.
-    bound = shape[0] ** -0.5 if path.endswith("lora_a") else RANDOM_WEIGHT_STD * 3**0.5
-    values = np.random.default_rng([seed, zlib.crc32(f"{layer}.{path}".encode())]).random(shape, np.float32)
+    bound = shape[0] ** -0.5 if "lora_A" in name else RANDOM_WEIGHT_STD * 3**0.5
+    values = np.random.default_rng([seed, zlib.crc32(name.encode())]).random(shape, np.float32)
     values -= 0.5
     values *= 2 * bound
     return values

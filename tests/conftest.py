@@ -4,6 +4,7 @@ import os
 os.environ |= {
     "JAX_PLATFORMS": "cpu",
     "JAX_NUM_CPU_DEVICES": "4",
+    "PJRT_NPROC": "32",  # As sft.sharding.hosts would set it, if JAX were not already running by then.
     "TPU_SKIP_MDS_QUERY": "1",
     "HF_HUB_OFFLINE": "1",
     "HF_HUB_DISABLE_TELEMETRY": "1",

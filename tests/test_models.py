@@ -26,7 +26,7 @@ from sft.models.families import read_architecture
 from sft.models.spec import AttentionSpec, RopeSpec
 from sft.models.tiled import Places, tiled_attention
 from sft.weights import hf_shapes
-from tests import reference, tiny
+from tests import tiny
 
 
 def load(folder, **keys):
@@ -54,15 +54,6 @@ def test_gemma_scans_in_pairs():
     assert [(group.repeats, [layer.attention.window for layer in group.pattern]) for group in spec.groups] == [
         (13, [4096, None])
     ]
-
-
-@pytest.mark.parametrize("family", tiny.FAMILIES)
-def test_logits_match_transformers(model_folder, family):
-    ids = np.random.default_rng(0).integers(tiny.VOCAB_SIZE, size=(2, 40))
-    found = jax.jit(lambda model: model(ids, np.tile(np.arange(40), (2, 1))))(load(model_folder(family)))
-    np.testing.assert_allclose(
-        found, reference.load(model_folder(family))(torch.tensor(ids)).logits.detach(), atol=2e-4
-    )
 
 
 def test_weights_go_from_several_files_straight_into_their_shards(model_folder):

@@ -6,6 +6,8 @@ import signal
 import socket
 import time
 
+import jax
+import numpy as np
 import optax
 import pytest
 
@@ -16,8 +18,10 @@ from sft.adapters.steps import EvalStep, TrainStep
 from sft.assembly import Assembly
 from sft.config import load_config
 from sft.folder import RunFolder
+from sft.models import experts
 from tests import reference, tiny
 
+AS_CONTEXT = {"custom_mesh_and_rule_for_eval": "ep-as-cp", "eval_per_device_batch_size": 0.25}
 MESHES = {
     "data and tensor": {"ici_data_parallelism": 2, "ici_tensor_parallelism": 2},
     "more tensor than kv heads": {"ici_tensor_parallelism": 4},
@@ -32,6 +36,48 @@ MESHES = {
 def test_a_mesh_changes_no_number(finetune, model_folder, chats, eval_chats, mesh):
     folder = model_folder("gemma2")
     reference.assert_matches(finetune(4, model=folder, **MESHES[mesh]), reference.full(folder, chats, eval_chats))
+
+
+EXPERT_MESHES = {
+    "all-to-all": {"ici_expert_parallelism": 4, **AS_CONTEXT},
+    "ring": {"ici_expert_parallelism": 4, "use_ring_of_experts": True, **AS_CONTEXT},
+    "ep-as-dp with tensor": {
+        "ici_expert_parallelism": 2,
+        "ici_tensor_parallelism": 2,
+        "custom_mesh_and_rule": "ep-as-dp",
+    },
+    "fsdp-as-tp": {"ici_expert_parallelism": 2, "use_ring_of_experts": True, "custom_mesh_and_rule": "fsdp-as-tp"},
+}
+
+
+@pytest.mark.parametrize("mesh", EXPERT_MESHES)
+def test_experts_on_several_devices_change_no_number(finetune, model_folder, chats, eval_chats, mesh):
+    folder = model_folder("deepseek_v3")
+    run = finetune(4, model=folder, **EXPERT_MESHES[mesh])
+    reference.assert_matches(run, reference.full(folder, chats, eval_chats))
+    assert all(1 < load <= 16 / 2 for load in tiny.column(run, "moe/max_load")[:3])
+
+
+@pytest.mark.parametrize(
+    ("run", "collective"), [(experts.run_by_all_to_all, "all_to_all"), (experts.run_by_ring, "reduce_scatter")]
+)
+def test_no_token_is_dropped_when_all_choose_one_expert(run, collective):
+    draw = np.random.default_rng(0)
+    x, weights = draw.normal(size=(64, 4)).astype("f4"), tuple(draw.normal(size=(3, 8, 4, 4)).astype("f4"))
+    routed = experts.Routed(x, np.full((64, 1), 5), np.ones((64, 1), "f4"))
+    mesh, split = jax.sharding.Mesh(jax.devices(), "expert"), jax.P("expert")
+    spread = jax.shard_map(
+        lambda *a: run(*a, "silu", ("expert",)), mesh=mesh, in_specs=split, out_specs=split, check_vma=False
+    )
+
+    def plain(x, weights):
+        gate, up, down = (w[5] for w in weights)
+        return ((jax.nn.silu(x @ gate.T) * (x @ up.T) @ down.T) ** 2).sum()
+
+    found = jax.jit(jax.value_and_grad(lambda x, w: (spread(routed._replace(x=x), w) ** 2).sum(), (0, 1)))
+    expected = jax.value_and_grad(plain, (0, 1))(x, weights)
+    jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, rtol=1e-3, atol=1e-2), found(x, weights), expected)
+    assert collective in found.lower(x, weights).as_text()
 
 
 def test_three_devices_work_though_they_divide_no_weight(finetune, keys, chats, eval_chats):

@@ -1,6 +1,8 @@
 """Tiny models, a tokenizer and conversations, made with no download."""
 
+import copy
 import json
+import os
 import random
 import subprocess
 import sys
@@ -29,6 +31,7 @@ SHAPE = {
     "eos_token_id": 2,
     "pad_token_id": 2,
 }
+YARN = {"rope_type": "yarn", "rope_theta": 100.0, "factor": 4.0, "original_max_position_embeddings": 32}
 # Windows, caps and scalings are small enough to change the loss of a 30-token conversation.
 FAMILIES = {
     "llama": {
@@ -48,6 +51,42 @@ FAMILIES = {
         "sliding_window": 5,
         "attn_logit_softcapping": 2.0,
         "final_logit_softcapping": 3.0,
+    },
+    "gemma3_text": {
+        "num_hidden_layers": 3,
+        "head_dim": 16,
+        "query_pre_attn_scalar": 6,
+        "sliding_window": 5,
+        "sliding_window_pattern": 3,
+        "rope_theta": 500.0,
+        "rope_local_base_freq": 20.0,
+        "rope_scaling": {"rope_type": "linear", "factor": 4.0},
+    },
+    "mistral": {"sliding_window": 5},
+    "qwen2": {"use_sliding_window": True, "sliding_window": 5, "max_window_layers": 1, "tie_word_embeddings": True},
+    "qwen3": {"head_dim": 16, "rope_parameters": YARN},
+    "qwen3_moe": {
+        "mlp_only_layers": [1],
+        "num_experts": 4,
+        "num_experts_per_tok": 2,
+        "moe_intermediate_size": 16,
+        "norm_topk_prob": True,
+    },
+    "deepseek_v3": {
+        "num_hidden_layers": 3,
+        "first_k_dense_replace": 1,
+        "num_key_value_heads": 4,
+        "q_lora_rank": 24,
+        "kv_lora_rank": 16,
+        "qk_nope_head_dim": 8,
+        "qk_rope_head_dim": 8,
+        "v_head_dim": 12,
+        "n_routed_experts": 16,
+        "num_experts_per_tok": 2,
+        "n_group": 4,
+        "topk_group": 2,
+        "moe_intermediate_size": 16,
+        "rope_parameters": YARN | {"mscale": 0.7, "mscale_all_dim": 1.3},
     },
 }
 
@@ -74,7 +113,7 @@ def make_tokenizer(extra_special=(), template=TEMPLATE, bos="<s>", eos="<|end|>"
 
 def make_model(family, **changes):
     torch.manual_seed(0)
-    config = transformers.AutoConfig.for_model(family, **(SHAPE | FAMILIES[family] | changes))
+    config = transformers.AutoConfig.for_model(family, **copy.deepcopy(SHAPE | FAMILIES[family] | changes))
     model = transformers.AutoModelForCausalLM.from_config(config)
     with torch.no_grad():
         for name, tensor in model.state_dict().items():
@@ -112,5 +151,6 @@ def arguments(keys):
 
 
 def start(command, keys, **options):
+    options["env"] = {key: value for key, value in options.get("env", os.environ).items() if key != "PJRT_NPROC"}
     options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True, "cwd": ROOT} | options
     return subprocess.Popen([sys.executable, "-m", f"sft.{command}", *arguments(keys)], **options)

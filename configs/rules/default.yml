@@ -2,6 +2,8 @@
 logical_axis_rules:
   # Weights
   - [embed, [fsdp, expert, context]]
+  - [latent, [fsdp, expert, context]]
+  - [exp, [expert]]
   - [mlp, [tensor]]
   - [heads, [tensor]]
   - [kv_heads, [tensor]]

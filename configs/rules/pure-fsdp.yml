@@ -1,6 +1,8 @@
 # Every mesh axis splits the weights and the batch.
 logical_axis_rules:
   - [embed, [data, fsdp, expert, context, tensor]]
+  - [latent, [data, fsdp, expert, context, tensor]]
+  - [exp, []]
   - [mlp, []]
   - [heads, []]
   - [kv_heads, []]

@@ -30,6 +30,8 @@ class LoraConfig(Section):
     """An adapter's output is scaled by alpha / rank. Unset: twice the rank."""
     lora_module_path: str | None = None
     """Regular expression that picks projections, such as `q_proj|v_proj`. Unset: all attention and MLP ones."""
+    lora_weight_qtype: Literal["nf4", "int8"] | None = None
+    """Hold the frozen projections in 4 or 8 bits (QLoRA)."""
 
     @property
     def alpha(self) -> float:
@@ -189,6 +191,8 @@ class ShardingKeys(Section):
     """The rule set for eval. Unset: the train rules."""
     logical_axis_rules_for_eval: AxisRules = ()
     """Overrides for eval."""
+    use_ring_of_experts: bool = False
+    """Gather tokens over the expert axis and reduce-scatter the results, instead of all-to-all."""
     debug_sharding: bool = False
     """Print the train and eval layouts."""
     coordinator_address: str | None = None
@@ -257,6 +261,8 @@ class Config(OutputKeys, ShardingKeys, EvalKeys, OptimizerKeys, BatchKeys, DataK
             raise ValueError(
                 "hf_eval_split, hf_name and train_split need hf_path. For files, use train_file and eval_file."
             )
+        if self.lora.lora_weight_qtype and not self.lora.enable_lora:
+            raise ValueError("lora.lora_weight_qtype needs lora.enable_lora=true: quantized weights cannot be trained.")
         if self.run_name in (".", "..") or "/" in (self.run_name or ""):
             raise ValueError(f"run_name={self.run_name} must be a plain name. Put folders in base_output_directory.")
         if "://" in self.base_output_directory:

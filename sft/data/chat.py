@@ -48,6 +48,12 @@ class ChatFormat:
         """The text that asks for the next reply, as training showed it."""
         return self.template.render(self._fold_system(messages)[0], prompt=True)
 
+    def stop_ids(self) -> list[int]:
+        """The token that ends a turn, if that is one token, and the tokenizer's end of text."""
+        added = self.tokenizer.get_added_vocab()
+        ends = [token for text, token in added.items() if text.strip() and self.template.stop.endswith(text)]
+        return [token for token in (*ends, self.tokenizer.eos_token_id) if token is not None]
+
     def _fold_system(self, messages: list[Message]) -> tuple[list[Message], tuple[str, ...]]:
         roles = tuple(message["role"] for message in messages)
         if roles[:2] != ("system", "user") or self._keeps_system:

@@ -62,6 +62,14 @@ class Repository:
         content = self.read_json("config.json")
         if content is None:
             raise UserError(f"{self.setting} has no config.json, so it is not a Hugging Face model.")
+        if content.get("model_type") == "gemma3":
+            # Only the language model of a multimodal checkpoint is trained; see `tensors.text_model_name`.
+            dtype = content.get("dtype") or content.get("torch_dtype")
+            return content["text_config"] | {
+                "model_type": "gemma3_text",
+                "architectures": ["Gemma3ForCausalLM"],
+                "dtype": dtype,
+            }
         return content
 
     def weight_files(self) -> list[Path]:

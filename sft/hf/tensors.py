@@ -1,7 +1,9 @@
 """Reading a model's safetensors files, one tensor at a time."""
 
 import hashlib
+import logging
 import math
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,10 +14,16 @@ from safetensors import SafetensorError, safe_open
 
 from sft.errors import UserError
 
+log = logging.getLogger(__name__)
+
+# Old files store RoPE's frequencies, which follow from the config. The rest serves images only.
+NOT_WEIGHTS = re.compile(r"rotary_emb\.inv_freq$|vision_tower\.|multi_modal_projector\.")
+
 
 @dataclass(frozen=True)
 class StoredTensor:
     file: Path
+    key: str
     shape: tuple[int, ...]
     dtype: str
 
@@ -27,20 +35,26 @@ class TensorFiles:
         for file in files:
             try:
                 with safe_open(file, framework="numpy") as opened:
-                    for name in opened.keys():  # noqa: SIM118 (not a dict)
-                        part = opened.get_slice(name)
-                        self.tensors[name] = StoredTensor(file, tuple(part.get_shape()), part.get_dtype())
+                    for key in opened.keys():  # noqa: SIM118 (not a dict)
+                        part = opened.get_slice(key)
+                        self.tensors[text_model_name(key)] = StoredTensor(
+                            file, key, tuple(part.get_shape()), part.get_dtype()
+                        )
             except SafetensorError as error:
                 raise UserError(f"{file} is damaged or incomplete ({error}). Download it again.") from error
+        self.is_multimodal = any("language_model." in tensor.key for tensor in self.tensors.values())
+        if self.is_multimodal:
+            log.info("%s is multimodal. Only its language model is used.", where)
+        self.tensors = {name: tensor for name, tensor in self.tensors.items() if not NOT_WEIGHTS.search(name)}
 
     @property
     def is_bfloat16(self) -> bool:
-        return all(tensor.dtype == "BF16" for name, tensor in self.tensors.items() if not _is_derived(name))
+        return all(tensor.dtype == "BF16" for tensor in self.tensors.values() if len(tensor.shape) > 1)
 
     def read(self, name: str) -> np.ndarray:
         # Opened anew each time, so that pages already read do not stay mapped.
         with safe_open(self.tensors[name].file, framework="numpy") as opened:
-            return opened.get_tensor(name)
+            return opened.get_tensor(self.tensors[name].key)
 
     def fingerprint(self) -> str:
         """Tells one model's weights from another's, however they are split into files. Large tensors are sampled."""
@@ -49,14 +63,14 @@ class TensorFiles:
             digest.update(name.encode())
             with safe_open(tensor.file, framework="numpy") as opened:
                 is_large = math.prod(tensor.shape) > 2**18
-                part = opened.get_slice(name)
-                rows = [part[:4], part[tensor.shape[0] - 4 :]] if is_large else [opened.get_tensor(name)]
+                part = opened.get_slice(tensor.key)
+                rows = [part[:4], part[tensor.shape[0] - 4 :]] if is_large else [opened.get_tensor(tensor.key)]
                 digest.update(b"".join(row.tobytes() for row in rows))
         return digest.hexdigest()[:16]
 
     def check(self, wanted: Mapping[str, tuple[int, ...]], copies: Mapping[str, str]) -> None:
         """Refuses files that do not hold exactly `wanted`. `copies` names tensors that may repeat another."""
-        unused = [name for name in self.tensors if name not in wanted and name not in copies and not _is_derived(name)]
+        unused = [name for name in self.tensors if name not in wanted and name not in copies]
         for problem, names in [
             ("lacks", [name for name in wanted if name not in self.tensors]),
             ("has unused", unused),
@@ -78,5 +92,6 @@ class TensorFiles:
                 )
 
 
-def _is_derived(name: str) -> bool:
-    return name.endswith("rotary_emb.inv_freq")
+def text_model_name(key: str) -> str:
+    """Takes out the `language_model.` that a multimodal checkpoint has first or second in a name."""
+    return key.replace("language_model.", "", 1)

@@ -7,6 +7,7 @@ import numpy as np
 from flax import nnx
 
 from sft.models.decoder import Decoder
+from sft.models.quantized import kernel_shape
 
 # Dense bfloat16 TFLOP/s of one JAX device, from the makers' data sheets. The first match in its kind counts.
 PEAK_TFLOPS = {
@@ -40,14 +41,12 @@ class FlopCount:
 
     @classmethod
     def of(cls, model: Decoder) -> "FlopCount":
-        matrices = [(path, v) for path, layers, v in model.parameters() if layers and v.ndim > 2]
-        frozen = any(isinstance(variable, nnx.LoRAParam) for _, variable in matrices)
+        adapters = sum(math.prod(v.shape) for _, _, v in model.parameters() if isinstance(v, nnx.LoRAParam))
+        matrices = (variable for _, layers, variable in model.base_parameters() if layers and variable.ndim > 2)
+        weights = sum(math.prod(kernel_shape(v)) * v.get_metadata()["active_share"] for v in matrices)
         # Forward, the input's gradient and the weight's gradient cost the same. Frozen weights skip the last.
-        base = 4 if frozen else 6
-        per_token = sum(
-            math.prod(v.shape) * v.get_metadata().get("active_share", 1) * (6 if isinstance(v, nnx.LoRAParam) else base)
-            for _, v in matrices
-        )
+        base = 4 if adapters else 6
+        per_token = base * weights + 6 * adapters
         per_pair: dict[int | None, float] = {}
         for attention in (layer.attention for layer in model.spec.layers):
             per_pair[attention.window] = per_pair.get(attention.window, 0) + 6 * attention.pair_size

@@ -8,10 +8,21 @@ from sft.models.spec import NormSpec
 from sft.sharding import ways
 
 
-def parameter(shape: tuple[int, ...], axes: tuple[str | None, ...], initial: float | None = None) -> nnx.Param:
-    """A parameter with logical axes. In a random model it is the constant `initial`, or noise if that is None."""
+def parameter(
+    shape: tuple[int, ...],
+    axes: tuple[str | None, ...],
+    initial: float | None = None,
+    *,
+    kind: type[nnx.Variable] = nnx.Param,
+    active_share: float = 1.0,
+) -> nnx.Variable:
+    """A variable with logical axes, of which one token uses `active_share`.
+
+    In a random model it is the constant `initial`, or noise if that is None.
+    """
     # Eager sharding is a global Flax switch that resolves rules its own way; `Layout` places parameters instead.
-    return nnx.Param(jax.ShapeDtypeStruct(shape, jnp.float32), out_sharding=axes, eager_sharding=False, initial=initial)
+    metadata = {"out_sharding": axes, "eager_sharding": False, "initial": initial, "active_share": active_share}
+    return kind(jax.ShapeDtypeStruct(shape, jnp.float32), **metadata)
 
 
 def soft_cap(x: jax.Array, cap: float | None) -> jax.Array:
@@ -24,6 +35,7 @@ class Linear(nnx.Module):
     def __init__(self, inputs: int, outputs: int, axes: tuple[str | None, str | None], bias: bool = False) -> None:
         input_axis, output_axis = axes
         self.kernel = parameter((outputs, inputs), (output_axis, input_axis))
+        self.kernel_scale: nnx.Variable | None = nnx.data(None)  # See `quantized.hold_quantized`.
         self.bias = parameter((outputs,), (output_axis,), initial=0.0) if bias else None
 
     def __call__(self, x: jax.Array) -> jax.Array:

@@ -1,18 +1,23 @@
 """The decoder: an embedding, scanned groups of layers, and an output layer."""
 
+import functools
+import re
 from collections.abc import Callable, Iterator
-from typing import Any
+from contextlib import AbstractContextManager
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float, Int
 
-from sft.models import rope
-from sft.models.attention import Attention
-from sft.models.basic import RMSNorm, parameter, soft_cap
+from sft.models import quantized
+from sft.models.attention import Attention, KeysAndValues, View
+from sft.models.basic import Linear, RMSNorm, parameter, soft_cap
+from sft.models.mla import LatentAttention
 from sft.models.mlp import Mlp
-from sft.models.spec import LayerGroup, LayerSpec, ModelSpec
+from sft.models.moe import MixtureOfExperts
+from sft.models.spec import LayerGroup, LayerSpec, ModelSpec, MoeSpec
 from sft.models.tiled import SAVED_NAME, Places
 from sft.sharding import constrain, logical_axes
 
@@ -27,28 +32,45 @@ REMAT_POLICIES = {
 }
 
 
-class Layer(nnx.Module):
-    def __init__(self, model: ModelSpec, spec: LayerSpec) -> None:
-        def norm() -> RMSNorm:
-            return RMSNorm(model.hidden_size, model.norm)
+class Cache(NamedTuple):
+    """What generation keeps of the tokens so far. All rows are filled up to the same `length`."""
 
+    length: Int[Array, ""]
+    places: Places
+    groups: list[list[KeysAndValues]]
+
+
+class Forward(NamedTuple):
+    hidden: Float[Array, "batch length embed"]
+    cache: Cache | None
+    expert_loads: list[Int[Array, "layers exp"]]
+
+
+class Layer(nnx.Module):
+    def __init__(self, model: ModelSpec, spec: LayerSpec, use_ring_of_experts: bool = False) -> None:
+        size, latent, mlp = model.hidden_size, spec.attention.latent, spec.mlp
         self.spec = spec
-        self.attention_norm = norm()
-        self.self_attn = Attention(model.hidden_size, spec.attention)
-        self.attention_output_norm = norm() if spec.output_norms else None
-        self.mlp_norm = norm()
-        self.mlp = Mlp(model.hidden_size, spec.mlp)
-        self.mlp_output_norm = norm() if spec.output_norms else None
+        self.attention_norm = RMSNorm(size, model.norm)
+        self.self_attn = LatentAttention(size, spec.attention, latent) if latent else Attention(size, spec.attention)
+        self.attention_output_norm = RMSNorm(size, model.norm) if spec.output_norms else None
+        self.mlp_norm = RMSNorm(size, model.norm)
+        self.mlp = MixtureOfExperts(size, mlp, use_ring_of_experts) if isinstance(mlp, MoeSpec) else Mlp(size, mlp)
+        self.mlp_output_norm = RMSNorm(size, model.norm) if spec.output_norms else None
 
     def __call__(
-        self, x: Float[Array, "batch length embed"], places: Places, rotation: rope.Rotation
-    ) -> Float[Array, "batch length embed"]:
+        self, x: Float[Array, "batch length embed"], view: View, cache: KeysAndValues | None = None
+    ) -> tuple[Float[Array, "batch length embed"], KeysAndValues | None, Int[Array, " exp"] | None]:
         def add(x: Array, y: Array, norm: RMSNorm | None) -> Array:
             y = constrain(y, *RESIDUAL_AXES)
             return constrain(x + (y if norm is None else norm(y)), *RESIDUAL_AXES)
 
-        x = add(x, self.self_attn(self.attention_norm(x), places, rotation), self.attention_output_norm)
-        return add(x, self.mlp(self.mlp_norm(x)), self.mlp_output_norm)
+        y, cache = self.self_attn(self.attention_norm(x), view, cache)
+        x = add(x, y, self.attention_output_norm)
+        if isinstance(self.mlp, MixtureOfExperts):
+            y, load = self.mlp(self.mlp_norm(x), is_real=view.queries.segment != 0)
+        else:
+            y, load = self.mlp(self.mlp_norm(x)), None
+        return add(x, y, self.mlp_output_norm), cache, load
 
 
 class ScannedGroup(nnx.Module):
@@ -61,22 +83,25 @@ class ScannedGroup(nnx.Module):
             variable.set_metadata(out_sharding=("layers", *logical_axes(variable)))
             variable.set_raw_value(jax.ShapeDtypeStruct((spec.repeats, *variable.shape), variable.dtype))
 
-    def __call__(self, x: Array, places: Places, remat_policy: str) -> Array:
-        rotations = [rotation_for(layer, places) for layer in self.spec.pattern]
+    def __call__(self, x: Array, queries: Places, keys: Places, caches: list[Any], remat_policy: str) -> Any:
+        """Returns the output, and for each place in the pattern its layers' caches and expert loads."""
+        views = [View.of(layer.attention, queries, keys) for layer in self.spec.pattern]
 
         # Defined anew in each call: a reused function would keep the axis rules that it was first traced under.
-        def run_layer(layer: Layer, x: Array, rotation: rope.Rotation) -> Array:
-            return _cast_matrices(layer, x.dtype)(x, places, rotation)
+        def run_layer(x: Array, layer: Layer, view: View, cache: Any) -> Any:
+            return _cast_matrices(layer, x.dtype)(x, view, cache)
 
         if policy := REMAT_POLICIES[remat_policy]:
             run_layer = jax.checkpoint(run_layer, policy=policy, prevent_cse=self.spec.repeats == 1)
 
-        def run_pattern(x: Array, layers: list[Layer]) -> tuple[Array, None]:
-            for layer, rotation in zip(layers, rotations, strict=True):
-                x = run_layer(layer, x, rotation)
-            return x, None
+        def run_pattern(x: Array, stacked: Any) -> Any:
+            extras = []
+            for (layer, cache), view in zip(stacked, views, strict=True):
+                x, *extra = run_layer(x, layer, view, cache)
+                extras.append(extra)
+            return x, extras
 
-        return jax.lax.scan(run_pattern, x, list(self.layers))[0]
+        return jax.lax.scan(run_pattern, x, list(zip(self.layers, caches, strict=True)))
 
 
 class Decoder(nnx.Module):
@@ -91,13 +116,17 @@ class Decoder(nnx.Module):
         *,
         dtype: str = "float32",
         remat_policy: str = "minimal",
+        use_ring_of_experts: bool = False,
         adapt: Callable[[Layer], Layer] = lambda layer: layer,
     ) -> None:
         self.spec, self.dtype, self.remat_policy = spec, dtype, remat_policy
         table = (spec.vocab_size, spec.hidden_size), ("vocab", "embed")
         self.embedding = parameter(*table)
         self.groups = nnx.List(
-            [ScannedGroup(group, [adapt(Layer(spec, layer)) for layer in group.pattern]) for group in spec.groups]
+            [
+                ScannedGroup(group, [adapt(Layer(spec, layer, use_ring_of_experts)) for layer in group.pattern])
+                for group in spec.groups
+            ]
         )
         self.final_norm = RMSNorm(spec.hidden_size, spec.norm)
         self.lm_head = None if spec.tied_embeddings else parameter(*table)
@@ -108,36 +137,63 @@ class Decoder(nnx.Module):
         decoder_positions: Int[Array, "batch length"],
         decoder_segment_ids: Int[Array, "batch length"] | None = None,
     ) -> Float[Array, "batch length vocab"]:
-        """Logits for every token. Training takes `hidden_states` to `sft.loss` instead, which never holds them all."""
-        hidden = self.hidden_states(decoder_input_tokens, decoder_positions, decoder_segment_ids)
+        """Logits for every token. Training takes `forward` to `sft.loss` instead, which never holds them all."""
+        return self.logits(self.forward(decoder_input_tokens, decoder_positions, decoder_segment_ids).hidden)
+
+    def forward(
+        self,
+        decoder_input_tokens: Int[Array, "batch length"],
+        decoder_positions: Int[Array, "batch length"],
+        decoder_segment_ids: Int[Array, "batch length"] | None = None,
+        cache: Cache | None = None,
+    ) -> Forward:
+        tokens = jnp.asarray(decoder_input_tokens)
+        queries = keys = Places(
+            order=jax.lax.broadcasted_iota(jnp.int32, tokens.shape, 1) + (cache.length if cache else 0),
+            position=jnp.asarray(decoder_positions, jnp.int32),
+            segment=jnp.ones_like(tokens) if decoder_segment_ids is None else jnp.int32(decoder_segment_ids),
+        )
+        if cache:
+            write = functools.partial(jax.lax.dynamic_update_slice_in_dim, start_index=cache.length, axis=1)
+            keys = jax.tree.map(write, cache.places, queries)
+        x = self.embedding[...][tokens].astype(self.dtype)
+        if self.spec.padding_token is not None:
+            x = jnp.where((tokens == self.spec.padding_token)[..., None], jax.lax.stop_gradient(x), x)
+        x = constrain(x * jnp.asarray(self.spec.embedding_scale, x.dtype), *RESIDUAL_AXES)
+
+        caches, loads = [], []
+        for number, group in enumerate(self.groups):
+            before = cache.groups[number] if cache else [None] * len(group.layers)
+            x, extras = group(x, queries, keys, before, self.remat_policy)
+            caches.append([after for after, _ in extras])
+            loads += [load for _, load in extras if load is not None]
+        return Forward(self.final_norm(x), cache and Cache(cache.length + tokens.shape[1], keys, caches), loads)
+
+    def logits(self, hidden: Float[Array, "batch length embed"]) -> Float[Array, "batch length vocab"]:
         table = self.output_table.astype(hidden.dtype)
         logits = jnp.einsum("ble,ve->blv", hidden, table, preferred_element_type=jnp.float32)
         logits = constrain(logits, "activation_batch", "activation_length", "activation_vocab")
         return soft_cap(logits, self.spec.logit_soft_cap)
 
-    def hidden_states(
-        self,
-        decoder_input_tokens: Int[Array, "batch length"],
-        decoder_positions: Int[Array, "batch length"],
-        decoder_segment_ids: Int[Array, "batch length"] | None = None,
-    ) -> Float[Array, "batch length embed"]:
-        tokens = jnp.asarray(decoder_input_tokens)
-        places = Places(
-            order=jax.lax.broadcasted_iota(jnp.int32, tokens.shape, 1),
-            position=jnp.asarray(decoder_positions, jnp.int32),
-            segment=jnp.ones_like(tokens) if decoder_segment_ids is None else jnp.int32(decoder_segment_ids),
-        )
-        x = self.embedding[...][tokens].astype(self.dtype)
-        if self.spec.padding_token is not None:
-            x = jnp.where((tokens == self.spec.padding_token)[..., None], jax.lax.stop_gradient(x), x)
-        x = constrain(x * jnp.asarray(self.spec.embedding_scale, x.dtype), *RESIDUAL_AXES)
-        for group in self.groups:
-            x = group(x, places, self.remat_policy)
-        return self.final_norm(x)
+    def empty_cache(self, batch: int, capacity: int) -> Cache:
+        def empty(repeats: int, layer: LayerSpec) -> Any:
+            shape, attention = (repeats, batch, capacity, layer.attention.kv_heads), layer.attention
+            return tuple(jnp.zeros((*shape, size), self.dtype) for size in (attention.head_dim, attention.value_dim))
+
+        groups = [[empty(group.repeats, layer) for layer in group.pattern] for group in self.spec.groups]
+        return Cache(jnp.int32(0), Places(*jnp.zeros((3, batch, capacity), jnp.int32)), groups)
 
     @property
     def output_table(self) -> Float[Array, "vocab embed"]:
         return (self.embedding if self.lm_head is None else self.lm_head)[...]
+
+    def precision(self) -> AbstractContextManager[Any]:
+        """To trace under. Left to themselves, accelerators multiply float32 at lower precision."""
+        return jax.default_matmul_precision("highest" if self.dtype == "float32" else "default")
+
+    def base_parameters(self) -> Iterator[tuple[str, range | None, nnx.Variable]]:
+        """Those that stand for the base model's tensors: no adapters, and no scales of quantized kernels."""
+        return (item for item in self.parameters() if not re.search(r"\.kernel_(lora_.|scale)$", item[0]))
 
     def parameters(self) -> Iterator[tuple[str, range | None, nnx.Variable]]:
         """Each variable's path (within its layer, if it has one), the layers that it stacks, and the variable."""
@@ -149,10 +205,10 @@ class Decoder(nnx.Module):
                 yield ".".join(names), None, variable
 
 
-def rotation_for(layer: LayerSpec, places: Places) -> rope.Rotation:
-    return rope.rotation(layer.attention.rope, layer.attention.head_dim, places.position)
-
-
 def _cast_matrices(layer: Layer, dtype: Any) -> Layer:
     """Norm scales keep their precision. Casting here, inside the scan, holds only one layer's copy at a time."""
+    layer = nnx.clone(layer)
+    for _, module in nnx.iter_modules(layer):
+        if isinstance(module, Linear) and module.kernel_scale is not None:
+            module.kernel.set_raw_value(quantized.dequantize(module.kernel[...], module.kernel_scale[...]))
     return jax.tree.map(lambda x: x.astype(dtype) if x.ndim > 1 else x, layer)

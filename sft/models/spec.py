@@ -1,5 +1,6 @@
 """What a model is, with no family name and no run setting."""
 
+import math
 from dataclasses import dataclass
 
 
@@ -17,9 +18,38 @@ class Llama3Scaling:
 
 
 @dataclass(frozen=True)
+class YarnScaling:
+    factor: float
+    original_max_position_embeddings: int
+    beta_fast: float = 32
+    beta_slow: float = 1
+    mscale: float = 0
+    mscale_all_dim: float = 0
+    attention_factor: float | None = None
+    truncate: bool = True
+
+    @property
+    def rotary_factor(self) -> float:
+        """Scales the rotated parts of queries and keys."""
+        if self.attention_factor is not None:
+            return self.attention_factor
+        if self.mscale and self.mscale_all_dim:
+            return self._gain(self.mscale) / self._gain(self.mscale_all_dim)
+        return self._gain(1)
+
+    @property
+    def query_factor(self) -> float:
+        """Scales whole scores, in latent attention."""
+        return self._gain(self.mscale_all_dim) ** 2
+
+    def _gain(self, strength: float) -> float:
+        return 1 + 0.1 * strength * math.log(max(self.factor, 1))
+
+
+@dataclass(frozen=True)
 class RopeSpec:
     theta: float
-    scaling: LinearScaling | Llama3Scaling | None = None
+    scaling: LinearScaling | Llama3Scaling | YarnScaling | None = None
 
 
 @dataclass(frozen=True)
@@ -27,6 +57,17 @@ class NormSpec:
     eps: float
     offset: float = 0.0
     """Added to the stored scale. Gemma stores its scales around zero."""
+
+
+@dataclass(frozen=True)
+class LatentSpec:
+    q_rank: int | None
+    kv_rank: int
+    rope_dim: int
+    """The last this many of a head's `head_dim` are rotated."""
+    value_dim: int
+    interleaved: bool
+    norm: NormSpec
 
 
 @dataclass(frozen=True)
@@ -40,6 +81,12 @@ class AttentionSpec:
     soft_cap: float | None = None
     qkv_bias: bool = False
     out_bias: bool = False
+    qk_norm: NormSpec | None = None
+    latent: LatentSpec | None = None
+
+    @property
+    def value_dim(self) -> int:
+        return self.latent.value_dim if self.latent else self.head_dim
 
     @property
     def projected_size(self) -> int:
@@ -49,7 +96,7 @@ class AttentionSpec:
     @property
     def pair_size(self) -> int:
         """Multiplications for one query and one key: their score, and the value's share of the output."""
-        return 2 * self.heads * self.head_dim
+        return self.heads * (self.head_dim + self.value_dim)
 
 
 @dataclass(frozen=True)
@@ -64,9 +111,30 @@ class MlpSpec:
 
 
 @dataclass(frozen=True)
+class MoeSpec:
+    experts: int
+    active: int
+    width: int
+    activation: str
+    normalize: bool
+    """Make the chosen experts' scores add up to one."""
+    sigmoid: bool = False
+    """Score with a sigmoid and choose with a bias, instead of a softmax."""
+    groups: int = 1
+    active_groups: int = 1
+    scale: float = 1.0
+    shared_width: int = 0
+
+    @property
+    def projected_size(self) -> int:
+        """The routed experts keep nothing for the backward pass."""
+        return self.experts + 2 * self.shared_width
+
+
+@dataclass(frozen=True)
 class LayerSpec:
     attention: AttentionSpec
-    mlp: MlpSpec
+    mlp: MlpSpec | MoeSpec
     output_norms: bool = False
     """Also normalize what attention and the MLP add to the residual stream."""
 

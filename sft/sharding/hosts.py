@@ -1,6 +1,7 @@
 """Several processes that run one job."""
 
 import os
+import re
 
 import jax
 import jax.numpy as jnp
@@ -11,9 +12,12 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from sft.config import Config
 from sft.errors import UserError
 
+THREADS_PER_SIMULATED_DEVICE = 8
+
 
 def join_hosts(config: Config) -> None:
     """Joins the other processes of a job. A plain run on one machine contacts nothing."""
+    _give_simulated_devices_threads()
     if jax.distributed.is_initialized():
         return
     keys = {key: getattr(config, key) for key in ("coordinator_address", "num_processes", "process_id")}
@@ -28,6 +32,14 @@ def join_hosts(config: Config) -> None:
         jax.distributed.initialize(**keys)
     elif len(missing) < len(keys):
         raise UserError(f"Several processes need {', '.join(keys)} together. Set {' and '.join(missing)} too.")
+
+
+def _give_simulated_devices_threads() -> None:
+    """A CPU device blocks a pool thread in each collective. With a thread a device, two at once can deadlock."""
+    flag = re.search(r"xla_force_host_platform_device_count=(\d+)", os.environ.get("XLA_FLAGS", ""))
+    devices = int(flag[1]) if flag else jax.config.values["jax_num_cpu_devices"]
+    if devices > 1:
+        os.environ.setdefault("PJRT_NPROC", str(max(os.cpu_count() or 1, THREADS_PER_SIMULATED_DEVICE * devices)))
 
 
 def is_leader() -> bool:

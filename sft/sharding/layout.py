@@ -39,7 +39,7 @@ class Layout:
         return self.sharding(logical_axes(variable), variable.shape)
 
     def ways(self, name: str) -> int:
-        return math.prod(self.mesh.shape[axis] for axis in _mesh_axes(name, self.rules))
+        return math.prod(self.mesh.shape[axis] for axis in _rule(name, self.rules))
 
 
 def logical_axes(variable: nnx.Variable) -> Names:
@@ -63,13 +63,19 @@ def on_each_device(function: Callable[..., jax.Array], inputs: Sequence[tuple[An
     return jax.shard_map(function, in_specs=specs, out_specs=specs[0], check_vma=False)(*values)
 
 
+def mesh_axes(names: Names, shape: Sequence[int]) -> list[tuple[str, ...]]:
+    """The mesh axes that split each dimension of an array under the active rules."""
+    spec = _resolve(names, shape, nn.get_logical_axis_rules(), jax.sharding.get_abstract_mesh().shape)
+    return [(axes,) if isinstance(axes, str) else axes or () for axes in spec]
+
+
 def ways(name: str) -> int:
     """Into how many parts the active rules split a logical axis."""
     sizes = jax.sharding.get_abstract_mesh().shape
-    return math.prod(sizes.get(axis, 1) for axis in _mesh_axes(name, nn.get_logical_axis_rules()))
+    return math.prod(sizes.get(axis, 1) for axis in _rule(name, nn.get_logical_axis_rules()))
 
 
-def _mesh_axes(name: str | None, rules: Sequence) -> tuple[str, ...]:
+def _rule(name: str | None, rules: Sequence) -> tuple[str, ...]:
     # The first rule for a name wins and an unknown name is replicated, as in Linen. NNX differs on both.
     axes = next((axes for logical, axes in rules if logical == name), None) or ()
     return (axes,) if isinstance(axes, str) else tuple(axes)
@@ -81,7 +87,7 @@ def _resolve(names: Names, shape: Sequence[int], rules: Sequence, sizes: Mapping
     dimensions = []
     for name, length in zip(names, shape, strict=True):
         taken = []
-        for axis in _mesh_axes(name, rules):
+        for axis in _rule(name, rules):
             if axis in free and length % free[axis] == 0:
                 length //= free.pop(axis)
                 taken.append(axis)

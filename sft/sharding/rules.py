@@ -55,10 +55,10 @@ def _override(base: Rules, changes: AxisRules, where: str) -> Rules:
                     f"{where}: unknown mesh axis {axis}.{did_you_mean(axis, MESH_AXES)} Known: {', '.join(MESH_AXES)}."
                 )
         rules[logical] = tuple(dict.fromkeys(axes))
-    batch, length, heads = (set(rules[f"activation_{name}"]) for name in ("batch", "length", "heads"))
-    if twice := (batch & length) | (batch & heads) | (length & heads):
-        raise UserError(
-            f"{where}: mesh axis {min(twice)} can split only one of activation_batch, activation_length and "
-            "activation_heads. Take it out of the others."
-        )
+    # Devices that split a sum must hold the same tokens and the same experts.
+    tokens = ("activation_batch", "activation_length")
+    for names in [(*tokens, "activation_heads"), (*tokens, "activation_mlp"), ("exp", "activation_mlp")]:
+        for axis in MESH_AXES:
+            if sum(axis in rules[name] for name in names) > 1:
+                raise UserError(f"{where}: mesh axis {axis} can split only one of {', '.join(names)}. Keep it in one.")
     return tuple(rules.items())

@@ -3,11 +3,20 @@
 from typing import Any
 
 from sft.errors import UserError
-from sft.models.families import gemma2, llama
+from sft.models.families import deepseek, gemma, llama, qwen
 from sft.models.families.common import Family, HfConfig
 from sft.models.spec import ModelSpec
 
-FAMILIES: dict[str, Family] = {"gemma2": gemma2.FAMILY, "llama": llama.FAMILY}
+FAMILIES: dict[str, Family] = {
+    "deepseek_v3": deepseek.DEEPSEEK3,
+    "gemma2": gemma.GEMMA2,
+    "gemma3_text": gemma.GEMMA3,
+    "llama": llama.LLAMA,
+    "mistral": llama.MISTRAL,
+    "qwen2": qwen.QWEN2,
+    "qwen3": qwen.QWEN3,
+    "qwen3_moe": qwen.QWEN3_MOE,
+}
 
 
 def read_architecture(hf_config: dict[str, Any], where: str) -> tuple[Family, ModelSpec]:

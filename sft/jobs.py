@@ -1,0 +1,130 @@
+"""Each job from start to end, with the cheapest checks first."""
+
+import contextlib
+import importlib.util
+import logging
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import jax
+from jax.experimental.compilation_cache import compilation_cache
+
+from sft import exporting, process, resuming
+from sft.assembly import Assembly
+from sft.config import Config
+from sft.data.batches import train_batches
+from sft.data.prepare import Data, prepare_data, synthetic_data
+from sft.errors import UserError
+from sft.folder import RunFolder
+from sft.loading import Prompt, Tuned
+from sft.metrics.clock import StepClock
+from sft.sampling import Sampling
+from sft.sharding.hosts import is_leader, wait_for_all
+
+log = logging.getLogger(__name__)
+
+
+def train(config: Config, objects: Mapping[str, Any], started: float, owns_process: bool) -> Path:
+    """Start-up counts from the `perf_counter` time `started`. Only a run that `owns_process` tunes the allocator."""
+    if config.enable_wandb and importlib.util.find_spec("wandb") is None:
+        raise UserError('enable_wandb=true needs the wandb extra: pip install ".[wandb]"')
+    assembly = Assembly.offline(config, training=True)
+    data = _read_data(assembly, objects)
+    assert data.train
+    if data.eval and not config.evaluates:
+        log.warning("eval_interval=-1, so the eval data is not used.")
+    assembly = assembly.with_files()
+    batches = train_batches(data.train, config, len(assembly.devices))
+    folder = RunFolder.of(config)
+    with folder.locked() if is_leader() else contextlib.nullcontext(), _compilation_cache(config):
+        settings, identity = resuming.resolved(assembly), resuming.identity(assembly, data)
+        if resuming.is_finished(folder, settings, identity, len(batches)):
+            log.info("This run is already finished, so nothing was changed. Change run_name to train again.")
+            return folder.path
+        model = assembly.load()
+        if owns_process and assembly.train_layout.platform == "cpu" and assembly.memory_share < 1 / 3:
+            process.keep_freed_memory()
+        wait_for_all("folder checked")
+        if is_leader():
+            _start_folder(folder, settings, identity, data)
+
+        from sft.training import Training  # Tunix takes seconds to import.
+
+        with contextlib.closing(StepClock(origin=started)) as clock:
+            Training(assembly, data, batches, folder, clock).run(model)
+    wait_for_all("finished")
+    return folder.path
+
+
+def evaluate(
+    config: Config, objects: Mapping[str, Any], folder: RunFolder | None, step: int | None
+) -> dict[str, float]:
+    assembly = Assembly.offline(config, training=False)
+    data = _read_data(assembly, objects)
+    assert data.eval
+    tuned = Tuned(assembly.with_files(), folder, step)
+    with _compilation_cache(config):
+        model = tuned.load()
+
+        from sft.training import evaluate_once
+
+        return evaluate_once(tuned.assembly, model, data.eval)
+
+
+def generate(
+    config: Config, folder: RunFolder | None, step: int | None, prompts: Sequence[Prompt], sampling: Mapping[str, Any]
+) -> Iterator[tuple[int, str]]:
+    options = Sampling(**sampling)
+    with _compilation_cache(config):
+        yield from Tuned(Assembly.offline(config, training=False).with_files(), folder, step).generate(prompts, options)
+
+
+def export(config: Config, folder: RunFolder, step: int | None, output: Path, **options: Any) -> float | None:
+    tuned = Tuned(Assembly.offline(config, training=False).with_files(), folder, step)
+    with _compilation_cache(config):
+        return exporting.export(tuned, output, **options)
+
+
+def _start_folder(folder: RunFolder, settings: Config, identity: dict[str, Any], data: Data) -> None:
+    folder.write_settings(settings)
+    folder.write_json("inputs.json", identity)
+    folder.write("data.txt", data.report() + "\n")
+    (folder.path / "summary.json").unlink(missing_ok=True)
+    if data.chat:
+        data.chat.tokenizer.save_pretrained(folder.tokenizer)
+
+
+def _read_data(assembly: Assembly, objects: Mapping[str, Any]) -> Data:
+    config, vocab_size = assembly.config, assembly.spec.vocab_size
+    if config.dataset_type == "synthetic":
+        evaluates = config.evaluates or not assembly.training
+        return synthetic_data(config, vocab_size, assembly.eval_rows if evaluates else 0)
+    data = prepare_data(config, objects, train=assembly.training)
+    data.log()
+    # The device would silently read another token's embedding.
+    for split in data.splits:
+        if (largest := split.examples.largest_id()) >= vocab_size:
+            raise UserError(
+                f"The {split.name} data has token id {largest}, but model={config.model} has only {vocab_size} "
+                "embeddings. Set tokenizer_path to the model's own tokenizer."
+            )
+    return data
+
+
+@contextlib.contextmanager
+def _compilation_cache(config: Config) -> Iterator[None]:
+    """Turns JAX's persistent cache on for a while, unless the user has set one up."""
+    if not config.jax_cache_dir or getattr(jax.config, "jax_compilation_cache_dir"):  # noqa: B009 (untyped)
+        yield
+        return
+
+    def switch(directory: str | None) -> None:
+        jax.config.update("jax_compilation_cache_dir", directory)
+        compilation_cache.reset_cache()
+
+    switch(str(Path(config.jax_cache_dir).expanduser()))
+    try:
+        yield
+    finally:
+        switch(None)

@@ -1,0 +1,48 @@
+"""Qwen2 and 2.5, Qwen3, and Qwen3's mixtures of experts."""
+
+from typing import Any
+
+from sft.models.families.common import MOE_WEIGHTS, USUAL_DEFAULTS, USUAL_WEIGHTS, Family, HfConfig
+from sft.models.spec import LayerSpec, ModelSpec, MoeSpec, NormSpec
+
+DEFAULTS = USUAL_DEFAULTS | {"num_key_value_heads": 32, "sliding_window": 4096, "max_window_layers": 28}
+
+
+def qwen2(config: HfConfig) -> ModelSpec:
+    return _dense(config, qkv_bias=True, out_bias=False)
+
+
+def qwen3(config: HfConfig) -> ModelSpec:
+    return _dense(config, qk_norm=NormSpec(config["rms_norm_eps"]))
+
+
+def qwen3_moe(config: HfConfig) -> ModelSpec:
+    config.refuse_unless("output_router_logits", False, advice="It adds a balancing loss; set it to false.")
+    attention = config.attention(window=_window(config), qk_norm=NormSpec(config["rms_norm_eps"]))
+    moe = MoeSpec(
+        experts=config.get("num_local_experts") or config["num_experts"],
+        active=config["num_experts_per_tok"],
+        width=config["moe_intermediate_size"],
+        activation=config.activation("hidden_act"),
+        normalize=bool(config.get("norm_topk_prob")),
+    )
+
+    def is_dense(layer: int) -> bool:
+        return layer in (config.get("mlp_only_layers") or []) or (layer + 1) % config["decoder_sparse_step"] != 0
+
+    layers = range(config["num_hidden_layers"])
+    return config.model(LayerSpec(attention, config.mlp() if is_dense(layer) else moe) for layer in layers)
+
+
+def _window(config: HfConfig) -> int | None:
+    return config.get("sliding_window") if config.get("use_sliding_window") else None
+
+
+def _dense(config: HfConfig, **attention: Any) -> ModelSpec:
+    windows = config.changed(sliding_window=_window(config)).windows(lambda layer: layer >= config["max_window_layers"])
+    return config.model(LayerSpec(config.attention(window=window, **attention), config.mlp()) for window in windows)
+
+
+QWEN2 = Family(qwen2, USUAL_WEIGHTS, DEFAULTS)
+QWEN3 = Family(qwen3, USUAL_WEIGHTS, DEFAULTS | {"head_dim": 128})
+QWEN3_MOE = Family(qwen3_moe, MOE_WEIGHTS, DEFAULTS | {"num_key_value_heads": 4, "decoder_sparse_step": 1})
