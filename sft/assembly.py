@@ -189,7 +189,7 @@ class Assembly:
                 return f"It fits with {keys}"
         least = needs(_merged(steps)) / memory.GIB
         return (
-            f"Even with lora.enable_lora=true lora.lora_weight_qtype=nf4 and the smallest batch it needs {least:.1f} GiB. "
+            f"Even with lora.enable_lora=true, nf4 weights and the smallest batch it needs {least:.1f} GiB. "
             "Use a smaller model, such as model=smollm2-135m, or more devices."
         )
 

@@ -32,7 +32,7 @@ TOLERANCE = 1e-3
 
 
 def export(tuned: Tuned, output: Path, *, merge: bool, dtype: str | None, overwrite: bool) -> float | None:
-    """Returns the largest difference between the logits of the run and of the export; None if it cannot be loaded here."""
+    """Returns the largest gap between the run's logits and the export's; None if it cannot be loaded here."""
     assert tuned.folder
     config = tuned.assembly.config
     if not merge and not config.lora.enable_lora:

@@ -39,9 +39,15 @@ class StopSignal:
 
 
 def compiler_options(platform_name: str) -> dict[str, Any]:
-    # The CPU compiler widens bfloat16 weights to slice them, and this pass would then widen all layers ahead of the
-    # scan, tripling the memory of a frozen base.
-    return {"xla_disable_hlo_passes": "while-loop-invariant-code-motion"} if platform_name == "cpu" else {}
+    if platform_name != "cpu":
+        return {}
+    return {
+        # The compiler widens bfloat16 weights to slice them, and this pass would then widen all layers ahead of the
+        # scan, tripling the memory of a frozen base.
+        "xla_disable_hlo_passes": "while-loop-invariant-code-motion",
+        # That scheduler starts independent collectives side by side, which deadlocks simulated devices now and then.
+        "xla_cpu_enable_concurrency_optimized_scheduler": False,
+    }
 
 
 def use_one_heap() -> None:

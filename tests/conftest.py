@@ -5,6 +5,8 @@ os.environ |= {
     "JAX_PLATFORMS": "cpu",
     "JAX_NUM_CPU_DEVICES": "4",
     "PJRT_NPROC": "32",  # As sft.sharding.hosts would set it, if JAX were not already running by then.
+    # Tiny models spend their time compiling, not running.
+    "XLA_FLAGS": "--xla_backend_optimization_level=0 --xla_cpu_use_fusion_emitters=false",
     "TPU_SKIP_MDS_QUERY": "1",
     "HF_HUB_OFFLINE": "1",
     "HF_HUB_DISABLE_TELEMETRY": "1",
@@ -31,7 +33,8 @@ hypothesis.settings.load_profile("seeded")
 @pytest.fixture(scope="session", autouse=True)
 def home(tmp_path_factory):
     """Keeps caches out of the real home folder, while letting the tests share compiled steps."""
-    os.environ["HOME"] = str(tmp_path_factory.mktemp("home"))
+    folder = tmp_path_factory.getbasetemp()
+    os.environ["HOME"] = str((folder.parent if "PYTEST_XDIST_WORKER" in os.environ else folder) / "home")
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.3)
 
 
