@@ -114,17 +114,22 @@ def _read_data(assembly: Assembly, objects: Mapping[str, Any]) -> Data:
 
 @contextlib.contextmanager
 def _compilation_cache(config: Config) -> Iterator[None]:
-    """Turns JAX's persistent cache on for a while, unless the user has set one up."""
-    if not config.jax_cache_dir or getattr(jax.config, "jax_compilation_cache_dir"):  # noqa: B009 (untyped)
-        yield
-        return
+    """Turns JAX's persistent cache on for a while. A folder that the user has given JAX is kept."""
+    before = {name: jax.config.values[name] for name in ("jax_compilation_cache_dir", "jax_enable_compilation_cache")}
+    during = dict(before)
+    if config.jax_cache_dir and not before["jax_compilation_cache_dir"]:
+        during["jax_compilation_cache_dir"] = str(Path(config.jax_cache_dir).expanduser())
+    if jax.default_backend() == "cpu" and len(jax.devices()) > 1:
+        # Read back from the cache, a CPU program no longer keeps its collectives in order, and soon deadlocks.
+        during["jax_enable_compilation_cache"] = False
 
-    def switch(directory: str | None) -> None:
-        jax.config.update("jax_compilation_cache_dir", directory)
+    def switch(values: dict[str, Any]) -> None:
+        for name, value in values.items():
+            jax.config.update(name, value)
         compilation_cache.reset_cache()
 
-    switch(str(Path(config.jax_cache_dir).expanduser()))
+    switch(during)
     try:
         yield
     finally:
-        switch(None)
+        switch(before)

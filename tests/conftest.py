@@ -35,7 +35,7 @@ def home(tmp_path_factory):
     """Keeps caches out of the real home folder, while letting the tests share compiled steps."""
     folder = tmp_path_factory.getbasetemp()
     os.environ["HOME"] = str((folder.parent if "PYTEST_XDIST_WORKER" in os.environ else folder) / "home")
-    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.3)
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 
 
 @pytest.fixture(scope="session")

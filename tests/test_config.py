@@ -6,6 +6,7 @@ import pytest
 import torch
 import transformers
 
+from scripts import write_key_reference
 from sft import train
 from sft.config import load_config, parse_arguments
 from sft.optimizer import learning_rate_schedule
@@ -94,3 +95,7 @@ def test_the_cosine_schedule_is_that_of_transformers_ending_on_the_last_step():
 def test_other_schedules(arguments, expected):
     schedule = learning_rate_schedule(load("model=a/b", "learning_rate=1", *arguments.split()), len(expected))
     assert [float(schedule(i)) for i in range(len(expected))] == pytest.approx(expected)
+
+
+def test_the_key_reference_is_current():
+    assert write_key_reference.PAGE.read_text() == write_key_reference.page(), "run scripts/write_key_reference.py"

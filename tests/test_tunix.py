@@ -105,6 +105,13 @@ def test_an_update_with_no_supervised_token_is_finite_and_donates_the_model(gemm
     assert before.is_deleted()
 
 
+@pytest.mark.parametrize(("devices", "is_cached"), [(1, True), (2, False)])
+def test_steps_are_cached_except_on_several_cpu_devices(finetune, tmp_path, devices, is_cached):
+    finetune(devices, steps=1, eval_interval=-1, jax_cache_dir=tmp_path / "cache")
+    assert any(tmp_path.glob("cache/jit_train_step*")) == is_cached
+    assert jax.config.values["jax_compilation_cache_dir"] is None
+
+
 def test_each_step_compiles_once_and_other_listeners_survive(finetune):
     compiled = []
 
