@@ -1,5 +1,6 @@
 """What every command shares: `--help`, logging to stderr, and exit codes."""
 
+import io
 import logging
 import os
 import signal
@@ -32,6 +33,8 @@ def run_command(usage: str | None, command: Callable[[dict[str, Any]], None], ar
         return 0
     # transformers is used for tokenizers only, and would otherwise advise installing PyTorch.
     os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # As stderr does, for a locale that lacks some characters.
     logger, handler = logging.getLogger("sft"), _Stderr()
     logger.addHandler(handler)
     logger.setLevel(logging.INFO)

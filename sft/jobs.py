@@ -43,7 +43,7 @@ def train(config: Config, objects: Mapping[str, Any], started: float, owns_proce
             log.info("This run is already finished, so nothing was changed. Change run_name to train again.")
             return folder.path
         model = assembly.load()
-        if owns_process and assembly.train_layout.platform == "cpu" and assembly.memory_share < 1 / 3:
+        if owns_process and assembly.train_layout.platform == "cpu" and assembly.memory_share < 0.2:
             process.keep_freed_memory()
         wait_for_all("folder checked")
         if is_leader():

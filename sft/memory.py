@@ -61,7 +61,7 @@ def estimate(model: Decoder, layout: Layout, rows: int, length: int, microbatche
     one_layer = sum(math.prod(v.shape[1:]) / len(spec.groups) for layers, v in variables if layers) / split
     scores = (
         max(layer.attention.heads for layer in spec.layers)
-        * min(length, tile_size(layout.platform)) ** 2
+        * min(length, tile_size(layout.platform, length)) ** 2
         * 4
         * 4
         / split

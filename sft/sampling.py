@@ -29,6 +29,7 @@ class Sampling:
     def __post_init__(self) -> None:
         for key, is_valid, allowed in [
             ("max_new_tokens", self.max_new_tokens >= 1, "1 or more"),
+            ("seed", 0 <= self.seed < 2**32, "a number from 0 to 2**32 - 1"),
             ("temperature", self.temperature >= 0, "0 or more"),
             ("top_p", 0 < self.top_p <= 1, "more than 0 and at most 1"),
             ("top_p", self.top_p == 1 or self.temperature > 0, "a temperature above 0 with it"),
@@ -53,7 +54,7 @@ def generate_tokens(
         cache = model.empty_cache(len(prompts), width + _round_up(sampling.max_new_tokens))
     for number in range(sampling.max_new_tokens):
         with layout.active(), model.precision():
-            tokens, cache = step(model, cache, ids, positions, real, np.uint32([sampling.seed, number]))
+            tokens, cache = step(model, cache, ids, positions, real, np.array([sampling.seed, number], "u4"))
         tokens = np.asarray(tokens)
         stopped |= np.isin(tokens, list(stop_ids))
         if stopped.all():

@@ -137,7 +137,10 @@ class Training:
     def _switch_profiler(self, steps_taken: int) -> None:
         first = min(self._config.skip_first_n_steps_for_profiler, self._steps - self._first_step - 1)
         if steps_taken == first:
-            self._profiler.enter_context(jax.profiler.trace(self._folder.tensorboard))
+            options = jax.profiler.ProfileOptions()
+            options.python_tracer_level = 0  # Tracing every Python call would slow the steps that are being looked at.
+            self._profiler.callback(log.info, "The trace is in %s", self._folder.tensorboard)
+            self._profiler.enter_context(jax.profiler.trace(self._folder.tensorboard, profiler_options=options))
         elif steps_taken == first + self._config.profiler_steps:
             jax.block_until_ready(self._state)  # The trace should hold all of its last step.
             self._profiler.close()

@@ -1,3 +1,4 @@
+import os
 import subprocess
 import sys
 
@@ -67,12 +68,15 @@ def test_the_demo_evaluates_and_yields_to_the_user():
     assert not load("model=a/b", "eval_interval=-1").evaluates
 
 
-def test_a_typo_and_a_preview_load_no_jax(model_folder):
+def test_a_typo_and_a_preview_load_no_jax_and_need_no_unicode_locale(model_folder, tmp_path):
+    rows = tiny.write_jsonl(tmp_path / "rows.jsonl", [{"text": "Café"}])
     code = (
         "import sys, sft, sft.train, sft.preview; assert sft.train.main(['stpes=1']) == 2; "
-        f"assert sft.preview.main(['model={model_folder('llama')}']) == 0; assert 'jax' not in sys.modules"
+        f"assert sft.preview.main(['model={model_folder('llama')}', 'train_file={rows}']) == 0; "
+        "assert 'jax' not in sys.modules"
     )
-    result = subprocess.run([sys.executable, "-c", code], cwd=tiny.ROOT, capture_output=True, text=True)
+    env = os.environ | {"PYTHONIOENCODING": "ascii"}
+    result = subprocess.run([sys.executable, "-c", code], cwd=tiny.ROOT, env=env, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
 
 

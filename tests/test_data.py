@@ -84,6 +84,7 @@ FILES = {
     "wide.jsonl": lines(ROWS).encode("utf-16"),
     "zipped.jsonl.gz": gzip.compress(lines(ROWS).encode(), mtime=0),
     "plain.csv": table(),
+    "spaced.csv": table(quoting=csv.QUOTE_ALL).replace('","', '", "'),
     "ansi.CSV": table().encode("cp1252"),
     "titled.csv": "My data\r\n\r\n" + table([PAIRS[0], ("", ""), *PAIRS[1:]], (" Prompt", "COMPLETION"), delimiter=";"),
     "tabs.tsv": table(delimiter="\t").encode("utf-16"),

@@ -26,19 +26,25 @@ def read_csv(file: TextIO, name: str, chosen: Sequence[str]) -> NumberedRows:
     lines = [file.readline(2**16) for _ in range(HEADER_SEARCH_ROWS)]
     file.seek(0)
 
-    def merit(delimiter: str) -> tuple[bool, int]:
-        rows = [next(csv.reader([line], delimiter=delimiter), []) for line in lines]
-        header = next((row for row in rows if _is_header(row, chosen)), None)
-        return header is not None, len(header or next(filter(None, rows), []))
+    def header(delimiter: str) -> tuple[bool, list[str]]:
+        """Whether a known header is found with this delimiter, and that header or else the first row."""
+        rows = [next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), []) for line in lines]
+        known = next((row for row in rows if _is_header(row, chosen)), None)
+        return known is not None, known or next(filter(None, rows), [])
 
-    delimiter = max("\t" + DELIMITERS if ".tsv" in name.lower() else DELIMITERS, key=merit)
-    return _under_header(_csv_cells(file, delimiter), name, chosen)
+    headers = {delimiter: header(delimiter) for delimiter in "\t" * (".tsv" in name.lower()) + DELIMITERS}
+    delimiter = max(headers, key=lambda candidate: (headers[candidate][0], len(headers[candidate][1])))
+    # A space after each separator in the header is a way of writing, and not part of the cells below it.
+    spaced = re.compile(f'"?{re.escape(delimiter)} +"?'.join(map(re.escape, headers[delimiter][1])))
+    is_spaced = len(headers[delimiter][1]) > 1 and any(map(spaced.search, lines))
+    rows = csv.reader(file, delimiter=delimiter, skipinitialspace=is_spaced, strict=True)
+    return _under_header(_checked(rows), name, chosen)
 
 
-def _csv_cells(file: TextIO, delimiter: str) -> Iterator[list[str]]:
+def _checked(rows: Iterable[list[str]]) -> Iterator[list[str]]:
     number = 0
     try:
-        for number, cells in enumerate(csv.reader(file, delimiter=delimiter, strict=True), 1):  # noqa: B007
+        for number, cells in enumerate(rows, 1):  # noqa: B007
             yield cells
     except csv.Error as error:
         advice = 'A cell that starts with " must end with one, and a " inside it is written twice.'

@@ -102,7 +102,7 @@ class Tokenization:
             if shape is None:
                 raise BadRow(unknown_shape(columns, self._config.train_data_columns))
             self._shapes[columns] = shape
-            self.audit.unused_columns = sorted({*self.audit.unused_columns, *columns} - shape.columns)
+            self.audit.unused_columns = sorted({*self.audit.unused_columns, *(set(columns) - shape.columns)})
         return self._shapes[columns]
 
     def _encode(self, item: Rendered, encoding: Any, where: str) -> np.ndarray | None:

@@ -73,6 +73,6 @@ def attend(
         k, v = (jnp.repeat(x, q.shape[2] // x.shape[2], axis=2) for x in (k, v))
     mine, whole = ("activation_batch", "activation_length"), ("activation_batch", None)
     head = ("activation_heads", None)
-    kernel = functools.partial(tiled_attention, spec=spec, tile=tile_size(jax.default_backend()))
+    kernel = functools.partial(tiled_attention, spec=spec, tile=tile_size(jax.default_backend(), k.shape[1]))
     inputs = [(q, mine + head), (k, whole + head), (v, whole + head), (view.queries, mine), (view.keys, whole)]
     return on_each_device(kernel, inputs).reshape(*q.shape[:2], -1), cache

@@ -3,9 +3,13 @@
 import jax
 import jax.numpy as jnp
 from flax import nnx
+from jax.ad_checkpoint import checkpoint_name
 
 from sft.models.spec import NormSpec
 from sft.sharding import ways
+
+# Marks the results that remat_policy=minimal keeps for the backward pass.
+SAVED_NAME = "costly"
 
 
 def parameter(
@@ -43,7 +47,7 @@ class Linear(nnx.Module):
         rows = x.reshape(-1, x.shape[-1]) if ways("activation_length") == 1 else x
         # qwix knows the kernel by identity, so it arrives already cast (see `decoder._cast_matrices`).
         y = jax.lax.dot_general(rows, self.kernel.get_value(), (((rows.ndim - 1,), (1,)), ((), ())))
-        y = y.reshape(*x.shape[:-1], -1)
+        y = checkpoint_name(y, SAVED_NAME).reshape(*x.shape[:-1], -1)
         return y if self.bias is None else y + self.bias[...].astype(y.dtype)
 
 

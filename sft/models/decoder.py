@@ -13,21 +13,18 @@ from jaxtyping import Array, Float, Int
 
 from sft.models import quantized
 from sft.models.attention import Attention, KeysAndValues, View
-from sft.models.basic import Linear, RMSNorm, parameter, soft_cap
+from sft.models.basic import SAVED_NAME, Linear, RMSNorm, parameter, soft_cap
 from sft.models.mla import LatentAttention
 from sft.models.mlp import Mlp
 from sft.models.moe import MixtureOfExperts
 from sft.models.spec import LayerGroup, LayerSpec, ModelSpec, MoeSpec
-from sft.models.tiled import SAVED_NAME, Places
+from sft.models.tiled import Places
 from sft.sharding import constrain, logical_axes
 
 RESIDUAL_AXES = ("activation_batch", "activation_length", "activation_embed")
 REMAT_POLICIES = {
     "none": None,
-    "minimal": jax.checkpoint_policies.save_from_both_policies(
-        jax.checkpoint_policies.dots_with_no_batch_dims_saveable,
-        jax.checkpoint_policies.save_only_these_names(SAVED_NAME),
-    ),
+    "minimal": jax.checkpoint_policies.save_only_these_names(SAVED_NAME),
     "full": jax.checkpoint_policies.nothing_saveable,
 }
 

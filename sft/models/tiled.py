@@ -13,10 +13,9 @@ import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
 from jaxtyping import Array, Float, Int
 
-from sft.models.basic import soft_cap
+from sft.models.basic import SAVED_NAME, soft_cap
 from sft.models.spec import AttentionSpec
 
-SAVED_NAME = "attention_output"
 _HIDDEN = -1e30
 _einsum = functools.partial(jnp.einsum, preferred_element_type=jnp.float32)
 
@@ -29,9 +28,9 @@ class Places(NamedTuple):
     segment: Int[Array, "batch length"]
 
 
-def tile_size(platform: str) -> int:
+def tile_size(platform: str, length: int) -> int:
     # A CPU wants a tile's scores in its cache; an accelerator wants few turns of the loop.
-    return 128 if platform == "cpu" else 1024
+    return 1024 if platform != "cpu" else 128 if length <= 1024 else 256
 
 
 def tiled_attention(
