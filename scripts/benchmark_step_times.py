@@ -15,7 +15,7 @@ import time
 from pathlib import Path
 from typing import Any
 
-SETTINGS = ["model=smollm2-135m", "steps=10", "max_target_length=256", "eval_steps=2"]
+SETTINGS = ["model=smollm2-135m", "steps=16", "max_target_length=256", "eval_steps=2", "enable_checkpointing=false"]
 WARM_UP_STEPS = 2
 
 

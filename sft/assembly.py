@@ -1,6 +1,7 @@
 """From settings to a decoder that is laid out on the devices and fits in their memory."""
 
 import functools
+import gc
 import logging
 import math
 from collections.abc import Iterator, Sequence
@@ -128,6 +129,7 @@ class Assembly:
 
     def load(self) -> Decoder:
         self.describe()
+        gc.collect()  # An earlier model in this process may be held only by cycles.
         model = self.shapes()
         fill_weights(model, self.architecture[0], self.files, self.train_layout, self.config.init_weights_seed)
         return model

@@ -44,19 +44,18 @@ class Checkpoints:
         self._directory = directory
         self._manager = ocp.CheckpointManager(directory, options=options, item_handlers=_handlers())
 
-    def save(self, step: int, items: Mapping[str, nnx.State], eval_loss: float | None) -> None:
-        """Returns once the arrays are copied. Weights that are not finite are refused."""
+    def save(self, step: int, items: Mapping[str, nnx.State], eval_loss: float | None) -> bool:
+        """Returns once the arrays are copied; or False, having saved nothing, if some are not finite."""
         arrays = {name: _arrays(state) for name, state in items.items()}
         finite, checksums = jax.device_get(_inspect(arrays))
         if not finite:
-            raise RunFailed(
-                f"After step {step} the weights are not finite, so they were not saved. Lower learning_rate."
-            )
+            return False
         metadata = {"format_version": FORMAT_VERSION, "checksums": {name: int(c) for name, c in checksums.items()}}
         arguments = ocp.args.Composite(**{name: ocp.args.PyTreeSave(tree) for name, tree in arrays.items()})
         metrics = None if eval_loss is None else {"eval_loss": eval_loss}
         with self._explain_failure():
             self._manager.save(step, args=arguments, metrics=metrics, custom_metadata=metadata, force=True)
+        return True
 
     def close(self) -> None:
         """Waits for the last save."""

@@ -1,14 +1,15 @@
 """The run folder. docs/runs.md describes its files."""
 
 import contextlib
+import fcntl
 import json
 import logging
+import os
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import filelock
 import yaml
 
 from sft.config import Config
@@ -60,8 +61,11 @@ class RunFolder:
         with contextlib.ExitStack() as stack:
             try:
                 self.path.mkdir(parents=True, exist_ok=True)
-                stack.enter_context(filelock.FileLock(self.path.with_name(f".{self.path.name}.lock"), blocking=False))
-            except filelock.Timeout as error:
+                # The folder itself is locked, so that a finished run is not touched.
+                descriptor = os.open(self.path, os.O_RDONLY)
+                stack.callback(os.close, descriptor)
+                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError as error:
                 raise UserError(f"{self.path} is in use by a live run. Wait for it, or change run_name.") from error
             except OSError as error:
                 raise UserError(f"Cannot write {self.path}: {error.strerror}. Change base_output_directory.") from error

@@ -1,6 +1,7 @@
 """Each job from start to end, with the cheapest checks first."""
 
 import contextlib
+import errno
 import importlib.util
 import logging
 from collections.abc import Iterator, Mapping, Sequence
@@ -10,12 +11,12 @@ from typing import Any
 import jax
 from jax.experimental.compilation_cache import compilation_cache
 
-from sft import exporting, process, resuming
+from sft import exporting, resuming
 from sft.assembly import Assembly
 from sft.config import Config
 from sft.data.batches import train_batches
 from sft.data.prepare import Data, prepare_data, synthetic_data
-from sft.errors import UserError
+from sft.errors import RunFailed, UserError
 from sft.folder import RunFolder
 from sft.loading import Prompt, Tuned
 from sft.metrics.clock import StepClock
@@ -25,8 +26,7 @@ from sft.sharding.hosts import is_leader, wait_for_all
 log = logging.getLogger(__name__)
 
 
-def train(config: Config, objects: Mapping[str, Any], started: float, owns_process: bool) -> Path:
-    """Start-up counts from the `perf_counter` time `started`. Only a run that `owns_process` tunes the allocator."""
+def train(config: Config, objects: Mapping[str, Any], started: float) -> Path:
     if config.enable_wandb and importlib.util.find_spec("wandb") is None:
         raise UserError('enable_wandb=true needs the wandb extra: pip install ".[wandb]"')
     assembly = Assembly.offline(config, training=True)
@@ -37,14 +37,13 @@ def train(config: Config, objects: Mapping[str, Any], started: float, owns_proce
     assembly = assembly.with_files()
     batches = train_batches(data.train, config, len(assembly.devices))
     folder = RunFolder.of(config)
-    with folder.locked() if is_leader() else contextlib.nullcontext(), _compilation_cache(config):
+    lock = folder.locked() if is_leader() else contextlib.nullcontext()
+    with lock, _explain_full_disk(folder), _compilation_cache(config):
         settings, identity = resuming.resolved(assembly), resuming.identity(assembly, data)
         if resuming.is_finished(folder, settings, identity, len(batches)):
             log.info("This run is already finished, so nothing was changed. Change run_name to train again.")
             return folder.path
         model = assembly.load()
-        if owns_process and assembly.train_layout.platform == "cpu" and assembly.memory_share < 0.2:
-            process.keep_freed_memory()
         wait_for_all("folder checked")
         if is_leader():
             _start_folder(folder, settings, identity, data)
@@ -110,6 +109,18 @@ def _read_data(assembly: Assembly, objects: Mapping[str, Any]) -> Data:
                 "embeddings. Set tokenizer_path to the model's own tokenizer."
             )
     return data
+
+
+@contextlib.contextmanager
+def _explain_full_disk(folder: RunFolder) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+            raise
+        raise RunFailed(
+            f"The disk of {folder.path} is full. Finished checkpoints are intact: make room and run the command again."
+        ) from error
 
 
 @contextlib.contextmanager

@@ -5,10 +5,11 @@ import logging
 from pathlib import Path
 from typing import Any
 
-from sft import lora
+from sft import checkpoints, lora
 from sft.assembly import Assembly
 from sft.config import Config
 from sft.config.load import PROCESS_KEYS, flatten
+from sft.config.presets import presets
 from sft.config.schema import OutputKeys, ShardingKeys
 from sft.data.batches import UpdateSizes
 from sft.data.prepare import Data
@@ -28,7 +29,7 @@ def resolved(assembly: Assembly) -> Config:
     config = assembly.config
     changes = {key: getattr(assembly, key) for key in ("dtype", "weight_dtype", "remat_policy")}
     for key in ("model", "tokenizer_path", "chat_template_path", "train_file", "eval_file", "base_output_directory"):
-        if (value := getattr(config, key)) and Path(value).expanduser().exists():
+        if (value := getattr(config, key)) and value not in presets() and Path(value).expanduser().exists():
             changes[key] = str(Path(value).expanduser().resolve())
     return config.model_copy(update=changes)
 
@@ -73,7 +74,7 @@ def is_finished(folder: RunFolder, config: Config, now: dict[str, Any], steps: i
         return False
     settings = {key: value for key, value in flatten(config.model_dump(mode="json")).items() if key not in NEUTRAL_KEYS}
     changed = differences(folder.settings(), settings)
-    done = max((line["step"] for line in folder.metrics()), default=0)
+    done = max([0, *(line["step"] for line in folder.metrics()), *checkpoints.saved_steps(folder.checkpoints)])
     if not done:
         return False
     way_out = "\nChange run_name to start a new run, or change these back."

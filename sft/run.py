@@ -95,16 +95,16 @@ def finetune(**keys: Any) -> Run:
 
     `train_file` and `eval_file` may also be a list of dicts, a pandas DataFrame or a `datasets.Dataset`.
     """
-    return train(keys)
+    return train(keys, time.perf_counter())
 
 
-def train(keys: Mapping[str, Any], owns_process: bool = False) -> Run:
-    started = time.perf_counter()
+def train(keys: Mapping[str, Any], started: float) -> Run:
+    """Start-up counts from `started`, a `time.perf_counter()`."""
     keys, objects = _take_objects(keys)
     config = load_config(keys)
     from sft import jobs
 
-    return Run(jobs.train(config, objects, started, owns_process))
+    return Run(jobs.train(config, objects, started))
 
 
 def evaluate(folder: RunFolder | None, step: int | None, keys: Mapping[str, Any]) -> dict[str, float]:
@@ -136,7 +136,8 @@ def replies(
 def _settings(folder: RunFolder | None, keys: Mapping[str, Any]) -> Config:
     """`keys`, on top of what a run stored if there is one."""
     if folder is None:
-        return load_config(keys)
+        # With no training data the demo's recipe would apply, and its short rows would cut the user's examples.
+        return load_config({"max_target_length": Config.model_fields["max_target_length"].default, **keys})
     keys = flatten(keys)
     if fixed := [key for key in keys if key in ("model", "weights", "weight_dtype") or key.startswith("lora.")]:
         raise UserError(f"{fixed[0]} is fixed by the run. Leave it out.")

@@ -4,14 +4,16 @@ usage: python -m sft.train [file.yml] model=NAME [train_file=FILE] [key=value ..
 
 import shlex
 import sys
+import time
 from collections.abc import Sequence
 from typing import Any
 
-from sft import cli, process, run
+from sft import cli, run
 
 
 def train(keys: dict[str, Any]) -> None:
-    finished = run.train(keys, owns_process=__name__ == "__main__")
+    # A fresh process has so far only started Python and imported modules, which is all CPU time.
+    finished = run.train(keys, time.perf_counter() - (time.process_time() if __name__ == "__main__" else 0))
 
     from sft.sharding.hosts import is_leader
 
@@ -34,5 +36,4 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 
 if __name__ == "__main__":
-    process.use_one_heap()
     sys.exit(main())

@@ -158,7 +158,10 @@ class Training:
         # Set first, so that a save that fails is not tried again on the way out.
         self._saved = step
         with self._clock.part("checkpoints"):
-            self._checkpoints.save(step, self._state, self._logger.evals.get(step, {}).get("eval/avg_loss"))
+            is_saved = self._checkpoints.save(step, self._state, self._logger.evals.get(step, {}).get("eval/avg_loss"))
+        # A loss that was not finite has a message of its own, which says more.
+        if not is_saved and not self._logger.not_finite:
+            raise RunFailed(f"After step {step} some weights are not finite, so they were not saved.{self._kept()}")
 
     def _save_last(self) -> None:
         if self._checkpoints:

@@ -1,6 +1,7 @@
 """However a run ends, its finished steps are logged once, its last good state is saved, and it resumes exactly."""
 
 import contextlib
+import errno
 import json
 import os
 import pty
@@ -18,6 +19,7 @@ from sft.adapters.hooks import Hooks
 from sft.assembly import Assembly
 from sft.data import batches
 from sft.folder import RunFolder
+from sft.metrics.sinks import JsonlSink
 from tests import reference, tiny
 from tests.test_metrics import assert_tensorboard_equals_metrics
 
@@ -155,6 +157,24 @@ def test_a_nan_names_its_step_and_rows_and_saves_the_state_before_it(keys, use_d
     assert run.evaluate()["eval/avg_loss"] == run.metrics[-1]["eval/avg_loss"]
 
 
+def test_weights_that_hold_a_nan_are_never_saved(finetune, keys, tmp_path):
+    model, rows = tiny.make_model("llama"), tiny.conversations(24, seed=1)
+    model.model.embed_tokens.weight.data[tiny.make_tokenizer().convert_tokens_to_ids("!")] = float("nan")
+    model.save_pretrained(tmp_path / "poisoned")
+    rows[5]["messages"][0]["content"] = "!"
+    with pytest.raises(sft.RunFailed, match=r"At step 2 the loss is nan.*train_file:6.*no checkpoint"):
+        finetune(model=tmp_path / "poisoned", tokenizer_path=keys["model"], train_file=rows)
+
+
+def test_a_full_disk_under_the_metrics_is_explained(finetune, monkeypatch):
+    def write(self, line):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(JsonlSink, "write", write)
+    with pytest.raises(sft.RunFailed, match="is full"):
+        finetune()
+
+
 def test_data_that_fails_midway_loses_no_finished_step(finetune, keys, monkeypatch):
     assemble = batches._assemble
 
@@ -196,6 +216,7 @@ def test_a_damaged_newest_checkpoint_gives_way_to_the_one_before(finetune, keys,
 
 def test_evaluate_prints_one_object_for_a_model_or_a_run(finetune, keys, chats, eval_chats, capsys):
     run = finetune()
+    assert sft.run._settings(None, {"model": "a/b"}).max_target_length == 1024, "not the demo's"
     before, after = reference.full(keys["model"], chats, eval_chats)["eval/avg_loss"]
     for arguments, expected in [
         ({"model": keys["model"], "eval_file": eval_chats}, before),

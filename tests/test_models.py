@@ -4,12 +4,13 @@ import json
 import math
 import shutil
 
+import httpx
+import huggingface_hub
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-import safetensors.torch
 import torch
 import transformers
 from hypothesis import given, settings
@@ -89,10 +90,29 @@ def test_a_model_that_would_not_be_followed_exactly_is_refused_by_name(model_fol
         load(config.parent)
 
 
+@pytest.mark.parametrize("status", [401, 403, 404])
+def test_a_refusal_from_the_hub_names_the_licence_page_and_the_login(monkeypatch, status):
+    def refuse(repo, name):
+        response = httpx.Response(status, request=httpx.Request("HEAD", "http://127.0.0.1/"))
+        raise huggingface_hub.errors.GatedRepoError("refused", response=response)
+
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", refuse)
+    with pytest.raises(UserError, match=f"{status}.*https://huggingface.co/google/gemma-2-2b-it .*hf auth login"):
+        load("gemma2-2b-it", check_memory=False)
+
+
+def test_a_cached_sharded_hub_model_loads_offline(model_folder, tmp_path, monkeypatch):
+    repo = tmp_path / "models--some--model"
+    shutil.copytree(model_folder("llama"), repo / "snapshots" / ("a" * 40))
+    (repo / "refs").mkdir()
+    (repo / "refs/main").write_text("a" * 40)
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path))
+    jax.tree.map(np.testing.assert_array_equal, load("some/model"), load(model_folder("llama")))
+
+
 def test_a_cut_off_file_is_named(model_folder, tmp_path):
     folder = shutil.copytree(model_folder("llama"), tmp_path / "model")
     file = min(folder.glob("*.safetensors"))
-    assert safetensors.torch.load_file(file)
     file.write_bytes(file.read_bytes()[:-100])
     with pytest.raises(UserError, match=f"{file.name} is damaged"):
         load(folder)

@@ -19,6 +19,7 @@ from sft.assembly import Assembly
 from sft.config import load_config
 from sft.folder import RunFolder
 from sft.models import experts
+from sft.sharding import hosts
 from tests import reference, tiny
 
 AS_CONTEXT = {"custom_mesh_and_rule_for_eval": "ep-as-cp", "eval_per_device_batch_size": 0.25}
@@ -141,6 +142,25 @@ def test_a_users_rules_that_leave_a_large_parameter_whole_get_a_warning(tmp_path
         assembly = Assembly.offline(load_config(keys | {"custom_mesh_and_rule": rules}), training=True)
         assembly.describe()
         assert ("embedding (49152, 576) is replicated 4 times" in logs.text) == is_warned
+
+
+@pytest.mark.parametrize(
+    ("environment", "joins"),
+    [
+        ({}, False),
+        ({"TPU_WORKER_HOSTNAMES": "localhost"}, False),
+        ({"SLURM_STEP_NUM_TASKS": "1"}, False),
+        ({"TPU_WORKER_HOSTNAMES": "a,b"}, True),
+        ({"SLURM_STEP_NUM_TASKS": "2"}, True),
+    ],
+)
+def test_only_a_job_of_several_hosts_looks_for_peers(monkeypatch, environment, joins):
+    calls = []
+    monkeypatch.setattr(jax.distributed, "initialize", lambda **keys: calls.append(keys))
+    for name, value in environment.items():
+        monkeypatch.setenv(name, value)
+    hosts.join_hosts(load_config({"model": "a/b"}))
+    assert bool(calls) == joins
 
 
 def test_two_processes_match_pytorch_stop_together_and_resume(keys, chats, eval_chats):

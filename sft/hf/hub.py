@@ -8,11 +8,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import httpx
 import huggingface_hub
 from huggingface_hub import errors as hub_errors
 
 from sft.config.presets import presets
 from sft.errors import UserError, did_you_mean
+
+OPTIONAL_FILES = ("model.safetensors", "generation_config.json", "tokenizer.json", "tokenizer.model")
 
 
 @dataclass(frozen=True)
@@ -50,6 +53,12 @@ class Repository:
                 return Path(huggingface_hub.hf_hub_download(self.location, name))
             except hub_errors.RemoteEntryNotFoundError:
                 return None
+            except hub_errors.LocalEntryNotFoundError:
+                # Offline, a model that is in the cache is taken as it lies there.
+                is_cached = isinstance(huggingface_hub.try_to_load_from_cache(self.location, "config.json"), str)
+                if is_cached and name in OPTIONAL_FILES:
+                    return None
+                raise
 
     def read_json(self, name: str) -> dict[str, Any] | None:
         path = self.file(name)
@@ -73,12 +82,8 @@ class Repository:
         return content
 
     def weight_files(self) -> list[Path]:
-        # Asked for first, so that a cached model opens with no network.
         index_name, single_name = "model.safetensors.index.json", "model.safetensors"
-        cached = not self.is_local and isinstance(
-            huggingface_hub.try_to_load_from_cache(self.location, index_name), str
-        )
-        if not cached and (single := self.file(single_name)):
+        if single := self.file(single_name):
             return [single]
         index = self.read_json(index_name)
         if index is None:
@@ -95,7 +100,7 @@ class Repository:
     def _explain_refusal(self) -> Iterator[None]:
         try:
             yield
-        except (hub_errors.HfHubHTTPError, hub_errors.LocalEntryNotFoundError) as error:
+        except (httpx.HTTPError, hub_errors.LocalEntryNotFoundError) as error:
             response = getattr(error, "response", None) or getattr(error.__cause__, "response", None)
             status = getattr(response, "status_code", None)
             problem = (

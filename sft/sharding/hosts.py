@@ -1,7 +1,9 @@
 """Several processes that run one job."""
 
+import importlib.util
 import os
 import re
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -28,10 +30,19 @@ def join_hosts(config: Config) -> None:
         jax.distributed.initialize(**keys, cluster_detection_method="deactivate")
     elif int(os.environ.get("SLURM_STEP_NUM_TASKS", 1)) > 1:
         jax.distributed.initialize(**keys, cluster_detection_method="slurm")
-    elif "," in os.environ.get("TPU_WORKER_HOSTNAMES", ""):
+    elif _may_be_a_tpu_pod():
         jax.distributed.initialize(**keys)
     elif len(missing) < len(keys):
         raise UserError(f"Several processes need {', '.join(keys)} together. Set {' and '.join(missing)} too.")
+
+
+def _may_be_a_tpu_pod() -> bool:
+    if hosts := os.environ.get("TPU_WORKER_HOSTNAMES"):
+        return "," in hosts
+    # A Cloud TPU machine learns of its peers only from the metadata server, which its TPU library asks in any case.
+    has_chips = any(Path(device).exists() for device in ("/dev/accel0", "/dev/vfio/0"))
+    is_wanted = os.environ.get("JAX_PLATFORMS") != "cpu" and not os.environ.get("TPU_SKIP_MDS_QUERY")
+    return has_chips and is_wanted and importlib.util.find_spec("libtpu") is not None
 
 
 def _give_simulated_devices_threads() -> None:
