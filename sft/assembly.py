@@ -3,22 +3,20 @@
 import functools
 import gc
 import logging
-import math
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
-from flax import nnx
 
-from sft import lora, memory
+from sft import describing, lora, memory, savings
 from sft.config import Config
 from sft.config.presets import presets
 from sft.errors import UserError
 from sft.hf.hub import Repository, known_config
 from sft.hf.tensors import TensorFiles
 from sft.models import quantized
-from sft.models.decoder import RESIDUAL_AXES, Decoder
+from sft.models.decoder import Decoder
 from sft.models.families import read_architecture
 from sft.models.families.common import Family
 from sft.models.spec import ModelSpec, MoeSpec
@@ -59,7 +57,7 @@ class Assembly:
             raise UserError(f"model={self.config.model} is a shape with no trained weights. Add weights=random.")
         repository = Repository.find("model", self.config.model)
         hf_config, files = repository.hf_config(), TensorFiles(repository.weight_files(), repository.setting)
-        return Assembly(self.config, hf_config, files, self.training, self.devices).checked()
+        return replace(self, hf_config=hf_config, files=files).checked()
 
     @functools.cached_property
     def architecture(self) -> tuple[Family, ModelSpec]:
@@ -128,9 +126,16 @@ class Assembly:
         return model
 
     def load(self) -> Decoder:
-        self.describe()
+        config, model = self.config, self.shapes()
+        describing.describe_model(model, config, self.train_layout)
+        describing.warn_of_replicated_parameters(model, self.train_layout)
+        if config.debug_sharding:
+            describing.describe_layouts(
+                model, self.train_rows, config.max_target_length, self.train_layout, self.eval_layout
+            )
+        if self.training and not config.lora.enable_lora and self.weight_dtype == "bfloat16":
+            log.warning("weight_dtype=bfloat16 rounds away updates smaller than about 0.4% of a weight.")
         gc.collect()  # An earlier model in this process may be held only by cycles.
-        model = self.shapes()
         fill_weights(model, self.architecture[0], self.files, self.train_layout, self.config.init_weights_seed)
         return model
 
@@ -171,82 +176,9 @@ class Assembly:
         return max(needs)
 
     def _way_to_fit(self, available: float) -> str:
-        def needs(changes: dict[str, Any]) -> float:
-            keys = {key: value for key, value in changes.items() if not key.startswith("lora.")}
-            in_lora = {key.removeprefix("lora."): value for key, value in changes.items() if key not in keys}
-            keys["lora"] = self.config.lora.model_copy(update=in_lora)
-            other = Assembly(
-                self.config.model_copy(update=keys), self.hf_config, self.files, self.training, self.devices
-            )
+        def needs(config: Config) -> float:
+            other = replace(self, config=config)
             return other._needs(other.remat_policy)
 
-        steps: list[dict[str, Any]] = []
-        for saving in self._savings():
-            steps.append(saving)
-            if needs(_merged(steps)) <= available:
-                for step in steps[:-1]:
-                    rest = [other for other in steps if other is not step]
-                    steps = rest if needs(_merged(rest)) <= available else steps
-                keys = " ".join(f"{key}={str(value).lower()}" for key, value in _merged(steps).items())
-                return f"It fits with {keys}"
-        least = needs(_merged(steps)) / memory.GIB
-        return (
-            f"Even with lora.enable_lora=true, nf4 weights and the smallest batch it needs {least:.1f} GiB. "
-            "Use a smaller model, such as model=smollm2-135m, or more devices."
-        )
-
-    def _savings(self) -> Iterator[dict[str, Any]]:
-        """Changes that save memory, beginning with those that change the result least."""
-        config = self.config
-        yield {"remat_policy": "full"}
-        yield {"eval_per_device_batch_size": self.eval_layout.ways("activation_batch") / len(self.devices)}
-        if self.training:
-            fewest = self.train_layout.ways("activation_batch")
-            accumulation = config.gradient_accumulation_steps * self.train_rows // fewest
-            yield {"per_device_batch_size": fewest / len(self.devices), "gradient_accumulation_steps": accumulation}
-            yield {"lora.enable_lora": True}
-        yield {"weight_dtype": "bfloat16"}
-        if self.training:
-            yield {"lora.enable_lora": True, "lora.lora_weight_qtype": "nf4"}
-        length = config.max_target_length
-        while (length := length // 2) >= 256 and length % self.train_layout.ways("activation_length") == 0:
-            yield {"max_target_length": length}
-
-    def describe(self) -> None:
-        model = self.shapes()
-        arrays = {
-            f"{path} (layer {layers[0]}+)" if layers else path: (tuple(logical_axes(variable)), variable.shape)
-            for path, layers, variable in model.parameters()
-        }
-        base = sum(math.prod(quantized.kernel_shape(v)) for _, _, v in model.base_parameters())
-        adapters = sum(math.prod(v.shape) for _, _, v in model.parameters() if isinstance(v, nnx.LoRAParam))
-        mesh = ", ".join(f"{axis}={size}" for axis, size in self.train_layout.mesh.shape.items() if size > 1)
-        log.info(
-            "%s: %s %s %s parameters%s; computing in %s on %d x %s%s; remat_policy=%s",
-            *(
-                self.config.model,
-                f"{base:,}",
-                self.config.weights,
-                self.config.lora.lora_weight_qtype or self.weight_dtype,
-            ),
-            f" and {adapters:,} in LoRA adapters" if adapters else "",
-            *(self.dtype, len(self.devices), self.devices[0].device_kind, f" ({mesh})" if mesh else ""),
-            self.remat_policy,
-        )
-        if self.training and not adapters and self.weight_dtype == "bfloat16":
-            log.warning("weight_dtype=bfloat16 rounds away updates smaller than about 0.4% of a weight.")
-        if adapters and any(isinstance(layer.mlp, MoeSpec) for layer in self.spec.layers):
-            log.info("The routed experts and their router get no adapters, and stay frozen.")
-        for name, (axes, shape) in arrays.items():
-            checks.warn_if_replicated(name, axes, shape, self.train_layout)
-        if self.config.debug_sharding:
-            shape = (self.train_rows, self.config.max_target_length, self.spec.hidden_size)
-            heads = (*RESIDUAL_AXES[:2], "activation_heads"), (*shape[:2], self.spec.layers[0].attention.heads)
-            activations = {"hidden states": (RESIDUAL_AXES, shape), "attention heads": heads}
-            lines = checks.describe_layouts(arrays, self.train_layout, self.train_layout)
-            lines += checks.describe_layouts(activations, self.train_layout, self.eval_layout)
-            log.info("%s", "\n".join([f"{'array':<44}{'shape in training':<24}{'train':<28}eval", *lines]))
-
-
-def _merged(changes: list[dict[str, Any]]) -> dict[str, Any]:
-    return {key: value for change in changes for key, value in change.items()}
+        options = savings.savings(self.config, self.train_layout if self.training else None, self.eval_layout)
+        return savings.way_to_fit(self.config, options, needs, available)

@@ -12,11 +12,13 @@ import optax
 import pytest
 
 import sft
+from sft import describing
 from sft.adapters import TunixMaxTextAdapter
 from sft.adapters.loop import SftTrainer
 from sft.adapters.steps import EvalStep, TrainStep
 from sft.assembly import Assembly
 from sft.config import load_config
+from sft.config.files import shipped_names
 from sft.folder import RunFolder
 from sft.models import experts
 from sft.sharding import hosts
@@ -81,6 +83,18 @@ def test_no_token_is_dropped_when_all_choose_one_expert(run, collective):
     assert collective in found.lower(x, weights).as_text()
 
 
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("rules", shipped_names("rules"))
+@pytest.mark.parametrize("ring", [False, True])
+@pytest.mark.parametrize("lora", [False, True])
+def test_every_rule_set_equals_one_device(finetune, model_folder, rules, ring, lora):
+    common = {"model": model_folder("deepseek_v3"), "lora.enable_lora": lora, "eval_interval": -1}
+    alone = finetune(run_name="alone", **common)
+    spread = finetune(4, ici_expert_parallelism=2, custom_mesh_and_rule=rules, use_ring_of_experts=ring, **common)
+    keys = ("learning/loss", "learning/grad_norm", "moe/max_load")
+    reference.assert_matches(spread, {key: tiny.column(alone, key) for key in keys})
+
+
 def test_three_devices_work_though_they_divide_no_weight(finetune, keys, chats, eval_chats):
     reference.assert_matches(
         finetune(3, per_device_batch_size=1), reference.full(keys["model"], chats, eval_chats, (3,) * 3)
@@ -140,7 +154,7 @@ def test_a_users_rules_that_leave_a_large_parameter_whole_get_a_warning(tmp_path
     keys = {"model": "smollm2-135m", "weights": "random", "check_memory": False}
     for rules, is_warned in [("default", False), (tmp_path / "rules.yml", True)]:
         assembly = Assembly.offline(load_config(keys | {"custom_mesh_and_rule": rules}), training=True)
-        assembly.describe()
+        describing.warn_of_replicated_parameters(assembly.shapes(), assembly.train_layout)
         assert ("embedding (49152, 576) is replicated 4 times" in logs.text) == is_warned
 
 

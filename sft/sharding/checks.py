@@ -1,17 +1,12 @@
 """Layout mistakes, caught before anything compiles."""
 
-import logging
 import math
-
-import jax
 
 from sft.config import Config
 from sft.config.files import shipped_names
 from sft.errors import UserError
 from sft.sharding.layout import Layout
 from sft.sharding.rules import rule_set
-
-log = logging.getLogger(__name__)
 
 
 def batch_rows(key: str, per_device: float, layout: Layout) -> int:
@@ -50,30 +45,6 @@ def check_count(count: int, what: str, logical: str, layout: Layout) -> None:
             f"The model's {count} {what} cannot be split {ways} ways by {_keys(layout, logical)}. "
             f"A size of {math.gcd(count, ways)} works, or rules that leave {logical} whole."
         )
-
-
-def warn_if_replicated(name: str, axes: tuple[str | None, ...], shape: tuple[int, ...], layout: Layout) -> None:
-    """Warns of a large parameter that is split less than the mesh would lead one to expect."""
-    mesh = layout.mesh
-    copies = math.prod(layout.sharding(axes, shape).shard_shape(shape)) * mesh.size // math.prod(shape)
-    intended = {axis for logical, mesh_axes in layout.rules if logical in axes for axis in mesh_axes}
-    expected = mesh.size // math.prod(mesh.shape[axis] for axis in intended | {"fsdp"})
-    if math.prod(shape) >= 2**20 and copies > expected:
-        log.warning(
-            "%s %s is replicated %d times: its axes %s have no rule, or a size that the mesh does not divide.",
-            *(name, shape, copies, axes),
-        )
-
-
-def describe_layouts(arrays: dict[str, tuple[tuple[str | None, ...], tuple[int, ...]]], *layouts: Layout) -> list[str]:
-    def cell(sharding: jax.sharding.NamedSharding) -> str:
-        parts = ["-" if not axes else axes if isinstance(axes, str) else "+".join(axes) for axes in sharding.spec]
-        return f"{', '.join(parts):<28}"
-
-    return [
-        f"{name:<44}{shape!s:<24}" + "".join(cell(layout.sharding(axes, shape)) for layout in layouts).rstrip()
-        for name, (axes, shape) in arrays.items()
-    ]
 
 
 def _keys(layout: Layout, logical: str) -> str:

@@ -1,0 +1,69 @@
+"""Telling the user what is about to run, and how it is laid out."""
+
+import logging
+import math
+
+from flax import nnx
+
+from sft.config import Config
+from sft.models.decoder import RESIDUAL_AXES, Decoder
+from sft.models.quantized import kernel_shape
+from sft.models.spec import MoeSpec
+from sft.sharding import Layout, logical_axes
+
+log = logging.getLogger(__name__)
+
+Arrays = dict[str, tuple[tuple[str | None, ...], tuple[int, ...]]]
+LARGE = 2**20
+
+
+def describe_model(model: Decoder, config: Config, layout: Layout) -> None:
+    base = sum(math.prod(kernel_shape(v)) for _, _, v in model.base_parameters())
+    adapters = sum(math.prod(v.shape) for _, _, v in model.parameters() if isinstance(v, nnx.LoRAParam))
+    text = f"{base:,} {config.weights} {config.lora.lora_weight_qtype or model.embedding.dtype} parameters"
+    text += f" and {adapters:,} in LoRA adapters" if adapters else ""
+    text += f"; computing in {model.dtype} on {layout.mesh.size} x {layout.mesh.devices.flat[0].device_kind}"
+    text += "".join(f", {axis}={size}" for axis, size in layout.mesh.shape.items() if size > 1)
+    log.info("%s: %s; remat_policy=%s", config.model, text, model.remat_policy)
+    if adapters and any(isinstance(layer.mlp, MoeSpec) for layer in model.spec.layers):
+        log.info("The routed experts and their router get no adapters, and stay frozen.")
+
+
+def warn_of_replicated_parameters(model: Decoder, layout: Layout) -> None:
+    """Those that are large, and split less than their rules or the `fsdp` axis would lead one to expect."""
+    mesh = layout.mesh
+    for name, (axes, shape) in _parameters(model).items():
+        copies = math.prod(layout.sharding(axes, shape).shard_shape(shape)) * mesh.size // math.prod(shape)
+        intended = {axis for logical, mesh_axes in layout.rules if logical in axes for axis in mesh_axes}
+        if math.prod(shape) >= LARGE and copies > mesh.size // math.prod(mesh.shape[a] for a in intended | {"fsdp"}):
+            reason = f"its axes {axes} have no rule, or a size that the mesh does not divide"
+            log.warning("%s %s is replicated %d times: %s.", name, shape, copies, reason)
+
+
+def describe_layouts(model: Decoder, rows: int, length: int, train: Layout, eval: Layout) -> None:
+    def lines(arrays: Arrays, *layouts: Layout) -> list[str]:
+        return [
+            f"{name:<44}{shape!s:<24}" + "".join(_split(layout, axes, shape) for layout in layouts).rstrip()
+            for name, (axes, shape) in arrays.items()
+        ]
+
+    heads = model.spec.layers[0].attention.heads
+    activations: Arrays = {
+        "hidden states": (RESIDUAL_AXES, (rows, length, model.spec.hidden_size)),
+        "attention heads": ((*RESIDUAL_AXES[:2], "activation_heads"), (rows, length, heads)),
+    }
+    header = f"{'array':<44}{'shape in training':<24}{'train':<28}eval"
+    # Parameters keep their training layout in eval.
+    log.info("%s", "\n".join([header, *lines(_parameters(model), train, train), *lines(activations, train, eval)]))
+
+
+def _parameters(model: Decoder) -> Arrays:
+    return {
+        f"{path} (layer {layers[0]}+)" if layers else path: (tuple(logical_axes(variable)), variable.shape)
+        for path, layers, variable in model.parameters()
+    }
+
+
+def _split(layout: Layout, axes: tuple[str | None, ...], shape: tuple[int, ...]) -> str:
+    parts = [part if isinstance(part, str) else "+".join(part or "-") for part in layout.sharding(axes, shape).spec]
+    return f"{', '.join(parts):<28}"
