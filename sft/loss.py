@@ -12,14 +12,25 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from sft.models.basic import soft_cap
-from sft.sharding import constrain, ways
+from sft.sharding import constrain, mesh_axes, ways
 
 SHARDS = ("activation_batch", "activation_length")
+SPREAD_VOCAB = ("activation_vocab", *SHARDS)
 
 
 def chunk_size(platform: str) -> int:
     # Half a chunk is wasted on average, but each chunk passes over the whole table; accelerators mind the latter more.
-    return 256 if platform == "cpu" else 1024
+    return 192 if platform == "cpu" else 512
+
+
+def spreads_vocabulary(tokens: int, table_shape: tuple[int, ...]) -> bool:
+    """Whether the devices that split the tokens split the vocabulary in the loss instead, under the active rules.
+
+    If they split the table too, either it or the tokens must be gathered. This gathers the smaller.
+    """
+    by_tokens, by_table = set(mesh_axes([SHARDS], [tokens])[0]), set(mesh_axes(["embed"], table_shape[1:])[0])
+    vocab = table_shape[0]
+    return bool(by_tokens) and by_tokens <= by_table and tokens <= vocab and vocab % ways(SPREAD_VOCAB) == 0
 
 
 def summed_cross_entropy(
@@ -82,37 +93,42 @@ def _loop(
     want_hidden: bool,
     want_table: bool,
 ) -> tuple[Array, Array | None, Array | None]:
-    # Gathered once, here, and not for each chunk.
-    weights = constrain(table.astype(hidden.dtype), "activation_vocab", None)
+    is_spread = spreads_vocabulary(targets.size, table.shape)
+    shards, vocab = ((None, None), SPREAD_VOCAB) if is_spread else (SHARDS, "activation_vocab")
+    # Moved once, here, and not for each chunk.
+    weights = constrain(table.astype(hidden.dtype), vocab, None)
     einsum = functools.partial(jnp.einsum, preferred_element_type=jnp.float32)
 
     def add_chunk(index: Array, carry: Any) -> Any:
         total, d_hidden, d_table = carry
         x, target, counts = (
-            jax.lax.dynamic_slice_in_dim(a, index * chunk, chunk, 2) for a in (hidden, targets, supervised)
+            constrain(jax.lax.dynamic_slice_in_dim(a, index * chunk, chunk, 2), *shards, *[None] * (a.ndim - 2))
+            for a in (hidden, targets, supervised)
         )
-        logits = soft_cap(constrain(einsum("abte,ve->abtv", x, weights), *SHARDS, None, "activation_vocab"), cap)
-        normalizer = jax.nn.logsumexp(logits, axis=-1)
-        is_target = target[..., None] == jnp.arange(table.shape[0])
-        total += jnp.where(counts, normalizer - jnp.where(is_target, logits, 0).sum(-1), 0).sum(-1)
+        logits = soft_cap(constrain(einsum("abte,ve->abtv", x, weights), *shards, None, vocab), cap)
+        top = logits.max(axis=-1, keepdims=True)
+        odds = jnp.exp(logits - top)
+        all_odds = odds.sum(axis=-1, keepdims=True)
+        right = jnp.take_along_axis(logits, target[..., None], axis=-1, mode="promise_in_bounds")
+        total += jnp.where(counts, (top - right + jnp.log(all_odds))[..., 0], 0).sum(-1)
 
-        d_logits = jnp.exp(logits - normalizer[..., None]) - is_target
+        d_logits = odds * (1 / all_odds) - (target[..., None] == jnp.arange(table.shape[0]))
         if cap:
             d_logits *= 1 - (logits / cap) ** 2
         d_logits = jnp.where(counts[..., None], d_logits, 0).astype(x.dtype)
         if want_hidden:
-            d_x = einsum("abtv,ve->abte", d_logits, weights).astype(x.dtype)
+            d_x = constrain(einsum("abtv,ve->abte", d_logits, weights), *SHARDS, None, None).astype(x.dtype)
             d_hidden = jax.lax.dynamic_update_slice_in_dim(d_hidden, d_x, index * chunk, 2)
         if want_table:
-            d_table = constrain(d_table + einsum("abtv,abte->abve", d_logits, x), *SHARDS, "activation_vocab", None)
+            more = einsum("abtv,abte->ve" if is_spread else "abtv,abte->abve", d_logits, x)
+            d_table = constrain(d_table + more, *shards, vocab, None)
         return total, d_hidden, d_table
 
     # Each shard keeps its own sums, so that devices exchange them once, after the loop.
-    shards = hidden.shape[:2]
     start = (
-        jnp.zeros(shards, jnp.float32),
+        jnp.zeros(hidden.shape[:2], jnp.float32),
         jnp.zeros_like(hidden) if want_hidden else None,
-        jnp.zeros((*shards, *table.shape), jnp.float32) if want_table else None,
+        jnp.zeros((*((1, 1) if is_spread else hidden.shape[:2]), *table.shape), jnp.float32) if want_table else None,
     )
     chunks = -(-supervised.sum(axis=2).max() // chunk)
     total, d_hidden, d_table = jax.lax.fori_loop(0, chunks, add_chunk, start)

@@ -11,13 +11,13 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float, Int
 
 from sft.models.basic import SAVED_NAME, soft_cap
 from sft.models.spec import AttentionSpec
 
-_HIDDEN = -1e30
-_einsum = functools.partial(jnp.einsum, preferred_element_type=jnp.float32)
+HIDDEN = -1e30
+_matmul = functools.partial(jnp.matmul, preferred_element_type=jnp.float32)
 
 
 class Places(NamedTuple):
@@ -29,8 +29,8 @@ class Places(NamedTuple):
 
 
 def tile_size(platform: str, length: int) -> int:
-    # A CPU wants a tile's scores in its cache; an accelerator wants few turns of the loop.
-    return 1024 if platform != "cpu" else 128 if length <= 1024 else 256
+    # An accelerator wants few turns of the loop. A CPU gains more from tiles that follow short examples closely.
+    return 1024 if platform != "cpu" else 32 if length <= 512 else 64 if length <= 1024 else 256
 
 
 def tiled_attention(
@@ -56,39 +56,53 @@ def tiled_attention(
     tiles, size = q.shape[:2]
     # The query heads that share a key head become more rows of one matrix product.
     q = q.swapaxes(1, 2).reshape(tiles, kv_heads, -1, q.shape[-1])
-    y: Any = _attend(
-        q, k.swapaxes(1, 2), v.swapaxes(1, 2), queries, keys, _key_ranges(queries, keys, batch, spec), spec
-    )
+    first, last = spans(tiles_in_sight(*(_by_row(places, batch) for places in (queries, keys)), spec))
+    offsets = jnp.arange(batch)[:, None] * (len(k) // batch)
+    ranges = (first + offsets).reshape(-1), (last + offsets).reshape(-1)
+    queries = Places(*(jnp.tile(x, (1, heads // kv_heads)) for x in queries))
+    y: Any = _attend(q, k.swapaxes(1, 2), v.swapaxes(1, 2), queries, keys, ranges, spec)
     return y.reshape(tiles, heads, size, -1).swapaxes(1, 2).reshape(batch, -1, heads, y.shape[-1])[:, :length]
 
 
-def _key_ranges(queries: Places, keys: Places, batch: int, spec: AttentionSpec) -> tuple[Array, Array]:
-    """For each tile of queries, the first tile of keys that it may see and the one after the last."""
+def tiles_in_sight(queries: Places, keys: Places, spec: AttentionSpec) -> Bool[Array, "batch query_tiles key_tiles"]:
+    """False where no query of a tile sees any key of another. The places are [batch, tiles, tile]."""
 
-    def extremes(places: Places, shape: tuple[int, ...]) -> tuple[Places, Places]:
+    def extremes(places: Places, new_axis: int) -> tuple[Places, Places]:
         real = places.segment != 0
-        least = Places(*(x.min(axis=1, where=real, initial=2**30).reshape(shape) for x in places))
-        return least, Places(*(x.max(axis=1, where=real, initial=-1).reshape(shape) for x in places))
+        least = Places(*(jnp.expand_dims(x.min(axis=2, where=real, initial=2**30), new_axis) for x in places))
+        return least, Places(*(jnp.expand_dims(x.max(axis=2, where=real, initial=-1), new_axis) for x in places))
 
-    (q_least, q_most), (k_least, k_most) = extremes(queries, (batch, -1, 1)), extremes(keys, (batch, 1, -1))
+    (q_least, q_most), (k_least, k_most) = extremes(queries, 2), extremes(keys, 1)
     may_see = (
         (k_least.order <= q_most.order) & (k_least.segment <= q_most.segment) & (k_most.segment >= q_least.segment)
     )
-    if spec.window is not None:
-        may_see &= q_least.position - k_most.position < spec.window
-    numbers = jnp.arange(len(keys.order)).reshape(batch, 1, -1)
-    first = jnp.where(may_see, numbers, numbers.size).min(axis=-1)
-    return first.reshape(-1), jnp.where(may_see, numbers + 1, 0).max(axis=-1).reshape(-1)
+    return may_see if spec.window is None else may_see & (q_least.position - k_most.position < spec.window)
 
 
-def _scores(q: Array, k: Array, queries: Places, keys: Places, spec: AttentionSpec) -> tuple[Array, Array]:
-    """One tile's scores, and which of them count."""
-    order, position, segment = (a[:, None] - b for a, b in zip(queries, keys, strict=True))
-    visible = (order >= 0) & (segment == 0) & (keys.segment != 0)
-    if spec.window is not None:
-        visible &= position < spec.window
-    scores = soft_cap(_einsum("hqd,hkd->hqk", q, k) * spec.query_scale, spec.soft_cap)
-    return scores, jnp.tile(visible, (q.shape[1] // len(visible), 1))
+def spans(flags: Array) -> tuple[Array, Array]:
+    """Along the last axis, the first index that is true and the one after the last."""
+    numbers = jnp.arange(flags.shape[-1])
+    return jnp.where(flags, numbers, len(numbers)).min(axis=-1), jnp.where(flags, numbers + 1, 0).max(axis=-1)
+
+
+def sees(queries: Places, keys: Places, spec: AttentionSpec) -> Array:
+    """For places that broadcast against each other."""
+    visible = (queries.order >= keys.order) & (queries.segment == keys.segment) & (queries.segment != 0)
+    return visible if spec.window is None else visible & (queries.position - keys.position < spec.window)
+
+
+def _by_row(places: Places, batch: int) -> Places:
+    return Places(*(x.reshape(batch, -1, x.shape[-1]) for x in places))
+
+
+def _scores(q_t: Array, k: Array, queries: Places, keys: Places, spec: AttentionSpec) -> tuple[Array, Array]:
+    """One tile's scores, and which of them count.
+
+    They are [keys, queries]. With factors that are transposed outside the loops (`_t`), every product inside is then a
+    plain one, which a CPU runs fastest.
+    """
+    visible = sees(queries, Places(*(x[:, None] for x in keys)), spec)
+    return soft_cap(_matmul(k, q_t) * spec.query_scale, spec.soft_cap), visible
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(6,))
@@ -97,55 +111,58 @@ def _attend(q: Array, k: Array, v: Array, queries: Places, keys: Places, ranges:
 
 
 def _forward(q: Array, k: Array, v: Array, queries: Places, keys: Places, ranges: Any, spec: AttentionSpec) -> Any:
+    v_t = v.mT
+
     def query_tile(tile: Any) -> tuple[Array, Array]:
-        q, queries, (first, last) = tile
+        q_t, queries, (first, last) = tile
 
         def add_keys(j: Array, sums: Any) -> Any:
-            top, total, y = sums
-            scores, visible = _scores(q, k[j], queries, Places(*(x[j] for x in keys)), spec)
-            scores = jnp.where(visible, scores, _HIDDEN)
-            new_top = jnp.maximum(top, scores.max(axis=-1, keepdims=True))
+            top, total, y_t = sums
+            scores, visible = _scores(q_t, k[j], queries, Places(*(x[j] for x in keys)), spec)
+            scores = jnp.where(visible, scores, HIDDEN)
+            new_top = jnp.maximum(top, scores.max(axis=1, keepdims=True))
             weights, fade = jnp.exp(scores - new_top), jnp.exp(top - new_top)
-            y = y * fade + _einsum("hqk,hkd->hqd", weights.astype(v.dtype), v[j])
-            return new_top, total * fade + weights.sum(axis=-1, keepdims=True), y
+            y_t = y_t * fade + _matmul(v_t[j], weights.astype(v.dtype))
+            return new_top, total * fade + weights.sum(axis=1, keepdims=True), y_t
 
-        zeros = jnp.zeros((*q.shape[:2], 1))
-        # Starting above `_HIDDEN` gives hidden scores no weight even in a row that has seen nothing yet.
-        start = zeros + _HIDDEN / 2, zeros, jnp.zeros((*q.shape[:2], v.shape[-1]))
-        top, total, y = jax.lax.fori_loop(first, last, add_keys, start)
+        heads, _, count = q_t.shape
+        zeros = jnp.zeros((heads, 1, count))
+        # Starting above `HIDDEN` gives hidden scores no weight even for a query that has seen nothing yet.
+        start = zeros + HIDDEN / 2, zeros, jnp.zeros((heads, v.shape[-1], count))
+        top, total, y_t = jax.lax.fori_loop(first, last, add_keys, start)
         total = jnp.where(total == 0, 1, total)
-        return (y / total).astype(v.dtype), top + jnp.log(total)
+        return (y_t / total).astype(v.dtype).mT, top + jnp.log(total)
 
-    y, normalizer = (checkpoint_name(x, SAVED_NAME) for x in jax.lax.map(query_tile, (q, queries, ranges)))
+    y, normalizer = (checkpoint_name(x, SAVED_NAME) for x in jax.lax.map(query_tile, (q.mT, queries, ranges)))
     return y, (q, k, v, queries, keys, ranges, y, normalizer)
 
 
 def _backward(spec: AttentionSpec, saved: Any, d_y: Array) -> Any:
     q, k, v, queries, keys, ranges, y, normalizer = saved
+    k_t = k.mT
 
     def query_tile(d_kv: Any, tile: Any) -> Any:
         q, queries, (first, last), y, normalizer, d_y = tile
-        mean = (d_y.astype(jnp.float32) * y).sum(axis=-1, keepdims=True)
+        q_t, d_y_t, mean = q.mT, d_y.mT, (d_y.astype(jnp.float32) * y).sum(axis=-1)[:, None]
 
         def add_keys(j: Array, sums: Any) -> Any:
-            d_q, d_k, d_v = sums
-            scores, visible = _scores(q, k[j], queries, Places(*(x[j] for x in keys)), spec)
-            weights = jnp.exp(jnp.where(visible, scores, _HIDDEN) - normalizer)
-            d_scores = weights * (_einsum("hqd,hkd->hqk", d_y, v[j]) - mean) * spec.query_scale
+            d_q_t, d_k, d_v = sums
+            scores, visible = _scores(q_t, k[j], queries, Places(*(x[j] for x in keys)), spec)
+            weights = jnp.exp(jnp.where(visible, scores, HIDDEN) - normalizer)
+            d_scores = weights * (_matmul(v[j], d_y_t) - mean) * spec.query_scale
             if spec.soft_cap:
                 d_scores *= 1 - (scores / spec.soft_cap) ** 2
             weights, d_scores = weights.astype(q.dtype), d_scores.astype(q.dtype)
-            # Held as [size, keys], so that the small factor is the one to be transposed.
-            d_k = d_k.at[j].set(d_k[j] + _einsum("hdq,hqk->hdk", q.mT, d_scores))
-            d_v = d_v.at[j].set(d_v[j] + _einsum("hdq,hqk->hdk", d_y.mT, weights))
-            return d_q + _einsum("hqk,hkd->hqd", d_scores, k[j]), d_k, d_v
+            d_k = d_k.at[j].set(d_k[j] + _matmul(d_scores, q))
+            d_v = d_v.at[j].set(d_v[j] + _matmul(weights, d_y))
+            return d_q_t + _matmul(k_t[j], d_scores), d_k, d_v
 
-        d_q, *d_kv = jax.lax.fori_loop(first, last, add_keys, (jnp.zeros(q.shape), *d_kv))
-        return d_kv, d_q.astype(q.dtype)
+        d_q_t, *d_kv = jax.lax.fori_loop(first, last, add_keys, (jnp.zeros(q_t.shape), *d_kv))
+        return d_kv, d_q_t.astype(q.dtype).mT
 
-    zeros = [jnp.zeros(k.mT.shape), jnp.zeros(v.mT.shape)]
+    zeros = [jnp.zeros(k.shape), jnp.zeros(v.shape)]
     (d_k, d_v), d_q = jax.lax.scan(query_tile, zeros, (q, queries, ranges, y, normalizer, d_y))
-    return d_q, d_k.mT.astype(k.dtype), d_v.mT.astype(v.dtype), None, None, None
+    return d_q, d_k.astype(k.dtype), d_v.astype(v.dtype), None, None, None
 
 
 _attend.defvjp(_forward, _backward)

@@ -12,7 +12,9 @@ from flax import nnx
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 Rules = tuple[tuple[str, tuple[str, ...]], ...]
-Names = Sequence[str | None]
+Name = str | tuple[str, ...] | None
+"""A dimension that has several names is split by the mesh axes of them all."""
+Names = Sequence[Name]
 
 
 @dataclass(frozen=True)
@@ -46,7 +48,7 @@ def logical_axes(variable: nnx.Variable) -> Names:
     return variable.get_metadata().get("out_sharding") or (None,) * variable.ndim
 
 
-def constrain(x: jax.Array, *names: str | None) -> jax.Array:
+def constrain(x: jax.Array, *names: Name) -> jax.Array:
     """Lays `x` out by the active rules. With no mesh active it does nothing."""
     mesh = jax.sharding.get_abstract_mesh()
     if mesh.empty or mesh.size == 1 or not nn.get_logical_axis_rules():
@@ -69,13 +71,15 @@ def mesh_axes(names: Names, shape: Sequence[int]) -> list[tuple[str, ...]]:
     return [(axes,) if isinstance(axes, str) else axes or () for axes in spec]
 
 
-def ways(name: str) -> int:
+def ways(name: Name) -> int:
     """Into how many parts the active rules split a logical axis."""
     sizes = jax.sharding.get_abstract_mesh().shape
     return math.prod(sizes.get(axis, 1) for axis in _rule(name, nn.get_logical_axis_rules()))
 
 
-def _rule(name: str | None, rules: Sequence) -> tuple[str, ...]:
+def _rule(name: Name, rules: Sequence) -> tuple[str, ...]:
+    if isinstance(name, tuple):
+        return tuple(axis for part in name for axis in _rule(part, rules))
     # The first rule for a name wins and an unknown name is replicated, as in Linen. NNX differs on both.
     axes = next((axes for logical, axes in rules if logical == name), None) or ()
     return (axes,) if isinstance(axes, str) else tuple(axes)
