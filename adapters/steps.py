@@ -18,6 +18,7 @@ from sft.process import compiler_options
 from sft.sharding import Layout
 
 TOKEN_AXES = (None, "activation_batch", "activation_length")
+RECYCLED_SIZE = 2**20
 
 
 class TrainStep:
@@ -27,7 +28,7 @@ class TrainStep:
         self,
         model: TunixMaxTextAdapter,
         optimizer: nnx.Optimizer,
-        schedule: optax.Schedule,
+        schedule: optax.Schedule | None,
         layout: Layout,
         shape: tuple[int, int, int],
     ) -> None:
@@ -37,26 +38,37 @@ class TrainStep:
         self._healthy: Any = jax.ShapeDtypeStruct((), bool, sharding=layout.sharding())
         state = (self._trained, self._optimizer, self._healthy)
         # Without this, a layout that drifts would make the next call's inputs differ from the compiled ones.
-        out_shardings = (jax.tree.map(lambda x: x.sharding, state), layout.sharding())
+        out_shardings = (layout.sharding(), jax.tree.map(lambda x: x.sharding, state), layout.sharding())
+        inputs = state, self._frozen, _token_shapes(shape, layout)
+        # On CPU each step's temporaries are fresh pages from the kernel, which costs a tenth of the step. So the large
+        # ones are made outputs, and donated to the next step.
+        self._recycles = layout.platform == "cpu" and layout.mesh.size == 1
+        self._spent: list[jax.Array] | None = None
+        step = jax.jit(lambda state, frozen, tokens: self._step(*state, frozen, tokens))
 
-        def train_step(state: Any, frozen: nnx.State, tokens: Tokens) -> Any:
-            return self._step(*state, frozen, tokens)
+        def train_step(spent: Any, state: Any, frozen: nnx.State, tokens: Tokens) -> Any:
+            return step(state, frozen, tokens)
 
         with layout.active(), model.base.precision():
-            jitted = jax.jit(train_step, donate_argnums=0, out_shardings=out_shardings)
-            self.compiled = jitted.lower(state, self._frozen, _token_shapes(shape, layout)).compile(
-                compiler_options(layout.platform)
-            )
+            spent = jax.eval_shape(step, *inputs)[0]
+            self._spent_shapes = [jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=layout.sharding()) for x in spent]
+            jitted = jax.jit(train_step, donate_argnums=(0, 1), keep_unused=True, out_shardings=out_shardings)
+            self.compiled = jitted.lower(self._spent_shapes, *inputs).compile(compiler_options(layout.platform))
 
     def __call__(self, tokens: Tokens) -> tuple[jax.Array, dict[str, jax.Array], jax.Array]:
         if isinstance(self._healthy, jax.ShapeDtypeStruct):
             self._healthy = jax.device_put(True, self._healthy.sharding)
-        state, metrics = self.compiled((self._trained, self._optimizer, self._healthy), self._frozen, tokens)
-        trained, optimizer, self._healthy = state
+        spent = self._spent or [jnp.empty(x.shape, x.dtype, device=x.sharding) for x in self._spent_shapes]
+        state = self._trained, self._optimizer, self._healthy
+        self._spent, (trained, optimizer, self._healthy), metrics = self.compiled(spent, state, self._frozen, tokens)
         # These states hold the very variables of the model and the optimizer.
         for old, new in zip(*map(_variables, [(self._trained, self._optimizer), (trained, optimizer)]), strict=True):
             old.set_raw_value(new.get_raw_value())
         return metrics["learning/loss"], metrics, metrics["learning/grad_norm"]
+
+    def release(self) -> None:
+        """Frees the memory that is kept for the next step."""
+        self._spent = None
 
     def _step(
         self, trained: nnx.State, optimizer_state: nnx.State, healthy: Any, frozen: nnx.State, tokens: Tokens
@@ -70,38 +82,51 @@ class TrainStep:
 
         @jax.jit  # So that it is traced once, though its shapes are asked for first.
         def microbatch(index: Any) -> Any:
-            outputs, gradients = jax.value_and_grad(share_of_loss, has_aux=True)(trained, index)
-            gradients = jax.tree.map(lambda g: g.astype(jnp.float32), gradients)
-            return *outputs, jax.lax.with_sharding_constraint(gradients, shardings)
+            loss, pull_back, loads = jax.vjp(lambda trained: share_of_loss(trained, index), trained, has_aux=True)
+            gradients = jax.tree.map(lambda g: g.astype(jnp.float32), pull_back(jnp.float32(1))[0])
+            weights = {x.shape for x in jax.tree.leaves((trained, frozen))}
+            activations = [x for x in jax.tree.leaves(pull_back) if x.shape not in weights]
+            return (loss, loads, jax.lax.with_sharding_constraint(gradients, shardings)), activations
 
         if len(tokens.ids) == 1:
-            loss, loads, gradients = microbatch(0)
+            (loss, loads, gradients), activations = microbatch(0)
         else:
             # Filled from the front, so the empty microbatches of a ramp-up or a last batch cost nothing.
-            filled = tokens.segment_ids.any(axis=(1, 2)).sum()
-            zeros = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), jax.eval_shape(microbatch, jnp.int32(0)))
+            filled, activations = tokens.segment_ids.any(axis=(1, 2)).sum(), []
+            zeros = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), jax.eval_shape(microbatch, jnp.int32(0))[0])
             loss, loads, gradients = jax.lax.fori_loop(
-                0, filled, lambda index, sums: jax.tree.map(jnp.add, sums, microbatch(index)), zeros
+                0, filled, lambda index, sums: jax.tree.map(jnp.add, sums, microbatch(index)[0]), zeros
             )
 
-        model = nnx.merge(self._model_structure, trained, frozen, copy=True)
-        optimizer = nnx.merge(self._optimizer_structure, optimizer_state, copy=True)
         metrics = {
             "learning/loss": loss,
             "learning/total_weights": total_weights,
             "learning/grad_norm": optax.tree.norm(gradients),
-            "learning/current_learning_rate": jnp.float32(self._schedule(optimizer.step[...].astype(jnp.int32))),
         }
+        if self._schedule:
+            updates_made = nnx.merge(self._optimizer_structure, optimizer_state).step[...].astype(jnp.int32)
+            metrics["learning/current_learning_rate"] = jnp.float32(self._schedule(updates_made))
         if loads:
             load = jnp.concatenate(loads)
             metrics["moe/max_load"] = (load.max(axis=1) / jnp.maximum(load.mean(axis=1), 1e-9)).max()
             metrics["moe/idle_experts"] = (load == 0).mean()
-        optimizer.update(model, gradients)
+
+        def update(trained: nnx.State, optimizer_state: nnx.State) -> tuple[nnx.State, nnx.State]:
+            model = nnx.merge(self._model_structure, trained, frozen, copy=True)
+            optimizer = nnx.merge(self._optimizer_structure, optimizer_state, copy=True)
+            optimizer.update(model, gradients)
+            return nnx.state(model, optimizer.wrt), nnx.state(optimizer)
+
         # The host learns of a NaN a step late, when the old state is long donated. So the device keeps it, for good.
         healthy &= jnp.isfinite(loss) & jnp.isfinite(metrics["learning/grad_norm"])
-        updated = nnx.state(model, optimizer.wrt), nnx.state(optimizer)
-        kept = jax.tree.map(lambda new, old: jnp.where(healthy, new, old), updated, (trained, optimizer_state))
-        return (*kept, healthy), metrics
+        before = trained, optimizer_state
+        # Each compiler copies the whole state for the other way of writing this.
+        if self._layout.platform == "cpu":
+            kept = jax.lax.cond(healthy, update, lambda *state: state, *before)
+        else:
+            kept = jax.tree.map(lambda new, old: jnp.where(healthy, new, old), update(*before), before)
+        spent = [x for x in jax.tree.leaves((activations, gradients)) if self._recycles and x.size >= RECYCLED_SIZE]
+        return spent, (*kept, healthy), metrics
 
 
 class EvalStep:

@@ -9,12 +9,17 @@ from typing import TYPE_CHECKING, Any
 from sft.errors import Interrupted, RunFailed, UserError
 
 if TYPE_CHECKING:
-    from sft.run import Run, finetune, open_run
+    from sft.run import Run, finetune, open_run, preview_data, write_report
 
-__all__ = ["Interrupted", "Run", "RunFailed", "UserError", "finetune", "open_run"]
+__version__ = "0.2.0"
+__all__ = ["Interrupted", "Run", "RunFailed", "UserError", "finetune", "open_run", "preview_data", "write_report"]
 
 
 def __getattr__(name: str) -> Any:
     if name in __all__:
         return getattr(importlib.import_module("sft.run"), name)
     raise AttributeError(f"module 'sft' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

@@ -3,13 +3,13 @@
 import functools
 import gc
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
 
-from sft import describing, lora, memory, savings
+from sft import describing, fusing, lora, memory, savings
 from sft.config import Config
 from sft.config.presets import presets
 from sft.errors import UserError
@@ -19,6 +19,7 @@ from sft.models import quantized
 from sft.models.decoder import Decoder
 from sft.models.families import read_architecture
 from sft.models.families.common import Family
+from sft.models.kernels import Kernel
 from sft.models.spec import ModelSpec, MoeSpec
 from sft.sharding import Layout, checks, logical_axes
 from sft.sharding.hosts import join_hosts
@@ -27,9 +28,6 @@ from sft.sharding.rules import eval_rules, train_rules
 from sft.weights import fill_weights
 
 log = logging.getLogger(__name__)
-
-# The estimate is rough, so the faster remat policy is taken only when it leaves room.
-ROOMY = 0.75
 
 
 @dataclass(frozen=True)
@@ -41,6 +39,8 @@ class Assembly:
     files: TensorFiles | None
     training: bool
     devices: Sequence[Any]
+    device_memory: float | None = None
+    """Bytes, for devices that are not here to be asked."""
 
     @classmethod
     def offline(cls, config: Config, *, training: bool) -> "Assembly":
@@ -85,6 +85,14 @@ class Assembly:
         return checks.batch_rows("eval_per_device_batch_size", size, self.eval_layout)
 
     @property
+    def train_shape(self) -> tuple[int, int, int]:
+        return self.config.gradient_accumulation_steps, self.train_rows, self.config.max_target_length
+
+    @property
+    def eval_shape(self) -> tuple[int, int, int]:
+        return 1, self.eval_rows, self.config.max_target_length
+
+    @property
     def dtype(self) -> str:
         automatic = "float32" if self.devices[0].platform == "cpu" else "bfloat16"
         return automatic if self.config.dtype == "auto" else self.config.dtype
@@ -104,17 +112,30 @@ class Assembly:
     def remat_policy(self) -> str:
         if self.config.remat_policy != "auto":
             return self.config.remat_policy
-        return "minimal" if self._needs("minimal") <= ROOMY * memory.device_memory(self._local_device) else "full"
+        share = memory.SAFE_SHARE_ON_TPU if self.devices[0].platform == "tpu" else memory.SAFE_SHARE
+        return "minimal" if self._needs("minimal") <= share * self.available_memory else "full"
+
+    @functools.cached_property
+    def kernel(self) -> tuple[Kernel, str | None]:
+        """The attention kernel, and what keeps it from being a fused one."""
+        return fusing.choose_kernel(self.config, self.spec, self.dtype, self.devices[0])
+
+    def attention(self, layout: Layout) -> str:
+        return self.kernel[0].name(self.config.max_target_length // layout.ways("activation_length"))
+
+    @property
+    def available_memory(self) -> float:
+        return self.device_memory or memory.device_memory(jax.local_devices()[0])
 
     @property
     def memory_share(self) -> float:
         """The part of a device's memory that the run is expected to need."""
-        return self._needs(self.remat_policy) / memory.device_memory(self._local_device)
+        return self._needs(self.remat_policy) / self.available_memory
 
     def shapes(self, remat_policy: str | None = None) -> Decoder:
         """A decoder with shapes in place of weights."""
         spec = self.spec
-        options: dict[str, Any] = {"use_ring_of_experts": self.config.use_ring_of_experts}
+        options: dict[str, Any] = {"use_ring_of_experts": self.config.use_ring_of_experts, "kernel": self.kernel[0]}
         if self.config.lora.enable_lora:
             projections = lora.chosen_projections(spec, self.config.lora)
             options["adapt"] = lambda layer: lora.adapt(layer, spec.hidden_size, projections, self.config.lora)
@@ -125,8 +146,8 @@ class Assembly:
                 variable.set_raw_value(jax.ShapeDtypeStruct(variable.shape, self.weight_dtype))
         return model
 
-    def load(self) -> Decoder:
-        config, model = self.config, self.shapes()
+    def describe(self, model: Decoder) -> None:
+        config = self.config
         describing.describe_model(model, config, self.train_layout)
         describing.warn_of_replicated_parameters(model, self.train_layout)
         if config.debug_sharding:
@@ -135,15 +156,25 @@ class Assembly:
             )
         if self.training and not config.lora.enable_lora and self.weight_dtype == "bfloat16":
             log.warning("weight_dtype=bfloat16 rounds away updates smaller than about 0.4% of a weight.")
+        for what, layout in self._layouts.items():
+            fusing.announce(config, *self.kernel, layout, what)
+
+    def load(self) -> Decoder:
+        model = self.shapes()
+        self.describe(model)
+        return self.fill(model)
+
+    def fill(self, model: Decoder) -> Decoder:
         gc.collect()  # An earlier model in this process may be held only by cycles.
         fill_weights(model, self.architecture[0], self.files, self.train_layout, self.config.init_weights_seed)
         return model
 
     def checked(self) -> "Assembly":
         config = self.config
-        layouts = [self.train_layout] * self.training + [self.eval_layout] * (config.evaluates or not self.training)
-        for layout in layouts:
+        for layout in self._layouts.values():
             checks.check_length(config, layout)
+            if config.attention == "flash" and (obstacle := fusing.obstacle_in(layout, config, *self.kernel)):
+                raise UserError(f"attention=flash: {obstacle}. attention=autoselected falls back to plain JAX.")
             for layer in set(self.spec.layers):
                 checks.check_count(layer.attention.heads, "attention heads", "activation_heads", layout)
                 if isinstance(layer.mlp, MoeSpec):
@@ -151,34 +182,37 @@ class Assembly:
         if config.enable_rampup_batch_size:
             for key in ("per_device_batch_size_start", "per_device_batch_size_increment"):
                 checks.batch_rows(key, getattr(config, key), self.train_layout)
-        needed, available = self._needs(self.remat_policy), memory.device_memory(self._local_device)
+        needed, available = self._needs(self.remat_policy), self.available_memory
         if config.check_memory and needed > available:
             raise UserError(
                 f"model={config.model} needs about {needed / memory.GIB:.1f} GiB on each of {len(self.devices)} "
                 f"{self.devices[0].platform} device(s), which have {available / memory.GIB:.1f} GiB. "
-                f"{self._way_to_fit(available)} (check_memory=false tries anyway.)"
+                f"{savings.way_to_fit(config, self.savings(), self.needs_with, available)} "
+                "(check_memory=false tries anyway.)"
             )
         return self
 
+    def savings(self) -> Iterator[savings.Changes]:
+        return savings.savings(self.config, self._layouts.get("training"), self.eval_layout)
+
+    def needs_with(self, config: Config) -> float:
+        other = replace(self, config=config)
+        return other._needs(other.remat_policy)
+
     @property
-    def _local_device(self) -> Any:
-        return jax.local_devices()[0]
+    def _layouts(self) -> dict[str, Layout]:
+        """Those that the job uses."""
+        layouts = {"training": self.train_layout} if self.training else {}
+        return layouts | ({"eval": self.eval_layout} if self.config.evaluates or not self.training else {})
+
+    @functools.cached_property
+    def _model_to_size(self) -> Decoder:
+        return self.shapes("full")
 
     def _needs(self, remat_policy: str) -> float:
-        model, config, needs = self.shapes(remat_policy), self.config, []
-        if self.training:
-            microbatches = config.gradient_accumulation_steps
-            needs.append(
-                memory.estimate(model, self.train_layout, self.train_rows, config.max_target_length, microbatches)
-            )
-        if config.evaluates or not self.training:
-            needs.append(memory.estimate(model, self.eval_layout, self.eval_rows, config.max_target_length, 0))
+        model, needs = self._model_to_size, []
+        model.remat_policy = remat_policy
+        for what, layout in self._layouts.items():
+            microbatches, rows, length = self.train_shape if what == "training" else (0, *self.eval_shape[1:])
+            needs.append(memory.estimate(model, layout, rows, length, microbatches))
         return max(needs)
-
-    def _way_to_fit(self, available: float) -> str:
-        def needs(config: Config) -> float:
-            other = replace(self, config=config)
-            return other._needs(other.remat_policy)
-
-        options = savings.savings(self.config, self.train_layout if self.training else None, self.eval_layout)
-        return savings.way_to_fit(self.config, options, needs, available)

@@ -25,11 +25,16 @@ class _Stderr(logging.Handler):
         tqdm.write(prefix + record.getMessage(), file=sys.stderr)  # Keeps a progress bar below the text.
 
 
-def run_command(usage: str | None, command: Callable[[dict[str, Any]], None], arguments: Sequence[str] | None) -> int:
+def run_command(
+    usage: str | None,
+    command: Callable[[dict[str, Any]], None],
+    arguments: Sequence[str] | None,
+    list_keys: bool = True,
+) -> int:
     """Calls `command` with the keys of the command line, and returns the exit code."""
     arguments = sys.argv[1:] if arguments is None else arguments
     if {"--help", "-h"} & set(arguments):
-        print(usage, *_key_help(), sep="\n")
+        print(usage, *(_key_help() if list_keys else ()), sep="\n")
         return 0
     # transformers is used for tokenizers only, and would otherwise advise installing PyTorch.
     os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")

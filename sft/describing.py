@@ -3,8 +3,6 @@
 import logging
 import math
 
-from flax import nnx
-
 from sft.config import Config
 from sft.models.decoder import RESIDUAL_AXES, Decoder
 from sft.models.quantized import kernel_shape
@@ -19,7 +17,7 @@ LARGE = 2**20
 
 def describe_model(model: Decoder, config: Config, layout: Layout) -> None:
     base = sum(math.prod(kernel_shape(v)) for _, _, v in model.base_parameters())
-    adapters = sum(math.prod(v.shape) for _, _, v in model.parameters() if isinstance(v, nnx.LoRAParam))
+    adapters = model.adapter_size
     text = f"{base:,} {config.weights} {config.lora.lora_weight_qtype or model.embedding.dtype} parameters"
     text += f" and {adapters:,} in LoRA adapters" if adapters else ""
     text += f"; computing in {model.dtype} on {layout.mesh.size} x {layout.mesh.devices.flat[0].device_kind}"

@@ -68,7 +68,7 @@ def _fetch(variable: nnx.Variable, index: Index) -> np.ndarray:
 
 
 def _merged_tensors(model: Decoder, assembly: Assembly, dtype: str) -> Iterator[tuple[str, np.ndarray]]:
-    variables = {(path, layers): variable for path, layers, variable in model.parameters()}
+    variables = model.variables()
     lora = assembly.config.lora
     for path, layers, variable in model.base_parameters():
         for index, name in tensor_names(assembly.architecture[0], path, layers, variable).items():

@@ -11,7 +11,7 @@ from typing import Any
 import jax
 from jax.experimental.compilation_cache import compilation_cache
 
-from sft import exporting, resuming
+from sft import exporting, finishing, resuming
 from sft.assembly import Assembly
 from sft.config import Config
 from sft.data.batches import train_batches
@@ -20,6 +20,8 @@ from sft.errors import RunFailed, UserError
 from sft.folder import RunFolder
 from sft.loading import Prompt, Tuned
 from sft.metrics.clock import StepClock
+from sft.notebook import NotebookSink, is_in_notebook
+from sft.reporting.page import REPORT_FILE
 from sft.sampling import Sampling
 from sft.sharding.hosts import is_leader, wait_for_all
 
@@ -27,6 +29,7 @@ log = logging.getLogger(__name__)
 
 
 def train(config: Config, objects: Mapping[str, Any], started: float) -> Path:
+    """`objects` holds what was given from Python: data, an `optimizer`, and a `metric` for each name."""
     if config.enable_wandb and importlib.util.find_spec("wandb") is None:
         raise UserError('enable_wandb=true needs the wandb extra: pip install ".[wandb]"')
     assembly = Assembly.offline(config, training=True)
@@ -39,19 +42,25 @@ def train(config: Config, objects: Mapping[str, Any], started: float) -> Path:
     folder = RunFolder.of(config)
     lock = folder.locked() if is_leader() else contextlib.nullcontext()
     with lock, _explain_full_disk(folder), _compilation_cache(config):
-        settings, identity = resuming.resolved(assembly), resuming.identity(assembly, data)
+        settings, identity = resuming.resolved(assembly), resuming.identity(assembly, data, objects.get("optimizer"))
         if resuming.is_finished(folder, settings, identity, len(batches)):
             log.info("This run is already finished, so nothing was changed. Change run_name to train again.")
             return folder.path
-        model = assembly.load()
+        sinks = [NotebookSink(len(batches), len(assembly.devices))] if is_in_notebook() else []
+        # In a list, so that the last to use the model can free it.
+        models = [assembly.load()]
         wait_for_all("folder checked")
         if is_leader():
             _start_folder(folder, settings, identity, data)
 
         from sft.training import Training  # Tunix takes seconds to import.
 
-        with contextlib.closing(StepClock(origin=started)) as clock:
-            Training(assembly, data, batches, folder, clock).run(model)
+        try:
+            with contextlib.closing(StepClock(origin=started)) as clock:
+                Training(assembly, data, batches, folder, clock).run(models[0], objects.get("optimizer"), sinks)
+        finally:
+            finishing.write_report(folder)
+        finishing.add_answers(folder, assembly, data, models.pop, objects.get("metric", {}))
     wait_for_all("finished")
     return folder.path
 
@@ -89,7 +98,8 @@ def _start_folder(folder: RunFolder, settings: Config, identity: dict[str, Any],
     folder.write_settings(settings)
     folder.write_json("inputs.json", identity)
     folder.write("data.txt", data.report() + "\n")
-    (folder.path / "summary.json").unlink(missing_ok=True)
+    for outdated in ("summary.json", "answers.json", REPORT_FILE):
+        (folder.path / outdated).unlink(missing_ok=True)
     if data.chat:
         data.chat.tokenizer.save_pretrained(folder.tokenizer)
 

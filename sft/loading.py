@@ -47,7 +47,7 @@ class Tuned:
         if different := resuming.differences(stored, found):
             raise UserError(f"model={config.model} has changed since {self.folder.path} was trained on it:{different}")
         model = self.assembly.load()
-        trained = nnx.state(model, nnx.LoRAParam if config.lora.enable_lora else nnx.Param)
+        trained = nnx.state(model, model.trained_kind)
         checkpoints.restore(self.folder.checkpoints, step, {"model": trained})
         return model
 
@@ -67,13 +67,12 @@ class Tuned:
 
     def generate(self, prompts: Sequence[Prompt], sampling: Sampling) -> Iterator[tuple[int, str]]:
         """Yields a prompt's number and its reply so far, each time that grows. A reply never changes, only grows."""
-        tokenizer, stop_ids = self.chat.tokenizer, self.generation_config()["eos_token_id"]
+        decode, stop_ids = self.chat.decode, self.generation_config()["eos_token_id"]
         encoded = [self._encode(prompt) for prompt in prompts]
         model, layout = self.load(), self.assembly.eval_layout
         for first in range(0, len(prompts), GENERATION_BATCH):
             batch = encoded[first : first + GENERATION_BATCH]
             replies: list[list[int]] = [[] for _ in batch]
-            decode = functools.partial(tokenizer.decode, clean_up_tokenization_spaces=False)
             for tokens in generate_tokens(model, layout, batch, stop_ids, sampling):
                 for row, token in enumerate(tokens):
                     if token is not None:

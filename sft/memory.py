@@ -11,13 +11,17 @@ import jax.numpy as jnp
 import psutil
 from flax import nnx
 
-from sft.loss import chunk_size
+from sft.loss import chunk_size, spreads_vocabulary
 from sft.models.decoder import Decoder
 from sft.models.spec import LayerSpec
 from sft.models.tiled import tile_size
 from sft.sharding import Layout
 
 GIB = 2**30
+# The estimate is rough, so a choice that needs more memory is made only if it needs no more than this share.
+SAFE_SHARE = 0.75
+# A TPU pads arrays and prefetches weights by amounts that only its compiler knows. `sft.plan` asks it.
+SAFE_SHARE_ON_TPU = 0.5
 # Python, the libraries and the compiler share a CPU's memory with the model.
 HOST_OVERHEAD = 1.5 * GIB
 
@@ -71,7 +75,10 @@ def estimate(model: Decoder, layout: Layout, rows: int, length: int, microbatche
 
     vocab = spec.vocab_size / layout.ways("activation_vocab")
     chunk = min(tokens, chunk_size(layout.platform))
-    in_the_loss = vocab * (spec.hidden_size * (width + (4 if microbatches and not adapters else 0)) + chunk * 4 * 2)
+    with layout.active():
+        is_spread = spreads_vocabulary(rows * length, model.embedding.shape)
+    table = vocab * spec.hidden_size * (tokens / (rows * length) if is_spread else 1)
+    in_the_loss = table * (width + (4 if microbatches and not adapters else 0)) + vocab * chunk * 4 * 2
     return weights + optimizer + saved + max(in_a_layer, in_the_loss)
 
 

@@ -1,5 +1,6 @@
 """AdamW, its learning-rate schedule, and gradient clipping."""
 
+import hashlib
 from typing import Any
 
 import jax
@@ -7,6 +8,7 @@ import jax.numpy as jnp
 import optax
 
 from sft.config import Config
+from sft.errors import UserError
 
 
 def learning_rate_schedule(config: Config, steps: int) -> optax.Schedule:
@@ -25,13 +27,17 @@ def learning_rate_schedule(config: Config, steps: int) -> optax.Schedule:
     return optax.join_schedules([optax.linear_schedule(0.0, peak, warmup), after], [warmup])
 
 
-def create_optimizer(config: Config, schedule: optax.Schedule) -> optax.GradientTransformation:
-    # No `inject_hyperparams`: Tunix would wait for the device each step to read the learning rate from it.
+def create_optimizer(config: Config, schedule: optax.Schedule, own: Any = None) -> optax.GradientTransformation:
+    """`own` replaces AdamW. It is a transformation, or a function from the schedule to one."""
+    if own is None:
+        # No `inject_hyperparams`: Tunix would wait for the device each step to read the learning rate from it.
+        own = optax.adamw(
+            schedule, config.adam_b1, config.adam_b2, config.adam_eps, weight_decay=config.adam_weight_decay
+        )
+    elif callable(own):
+        own = own(schedule)
     threshold = config.gradient_clipping_threshold
-    optimizer = optax.chain(
-        optax.clip_by_global_norm(threshold) if threshold else optax.identity(),
-        optax.adamw(schedule, config.adam_b1, config.adam_b2, config.adam_eps, weight_decay=config.adam_weight_decay),
-    )
+    optimizer = optax.chain(_clip(threshold) if threshold else optax.identity(), own)
 
     # In bfloat16, a decay of 0.999 rounds to no decay at all, so the moments are float32 whatever the weights are.
     def widen(tree: Any) -> Any:
@@ -41,3 +47,26 @@ def create_optimizer(config: Config, schedule: optax.Schedule) -> optax.Gradient
         lambda params: optimizer.init(widen(params)),
         lambda updates, state, params=None: optimizer.update(widen(updates), state, widen(params)),
     )
+
+
+def fingerprint(own: Any, parameters: Any) -> str:
+    """Tells a user's optimizer from another by the program that it makes of its first update."""
+
+    def first_update(gradients: Any, parameters: Any) -> Any:
+        optimizer: Any = own(optax.linear_schedule(1.0, 0.0, 2)) if callable(own) else own
+        return optimizer.update(gradients, optimizer.init(parameters), parameters)
+
+    try:
+        program = jax.jit(first_update).lower(parameters, parameters).as_text()
+    except (TypeError, ValueError, AttributeError) as error:
+        raise UserError(f"optimizer cannot make an update from gradients and parameters alone: {error}") from error
+    return f"given from Python, digest {hashlib.sha256(program.encode()).hexdigest()[:16]}"
+
+
+def _clip(threshold: float) -> optax.GradientTransformation:
+    """`optax.clip_by_global_norm` as one product, which fuses into the update instead of copying the gradient."""
+
+    def clip(updates: Any, params: Any) -> Any:
+        return optax.tree.scale(threshold / jnp.maximum(optax.tree.norm(updates), threshold), updates)
+
+    return optax.stateless(clip)

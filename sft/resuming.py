@@ -5,7 +5,9 @@ import logging
 from pathlib import Path
 from typing import Any
 
-from sft import checkpoints, lora
+from flax import nnx
+
+from sft import checkpoints, lora, optimizer
 from sft.assembly import Assembly
 from sft.config import Config
 from sft.config.load import PROCESS_KEYS, flatten
@@ -47,12 +49,13 @@ def base_identity(assembly: Assembly) -> dict[str, Any]:
     return identity
 
 
-def identity(assembly: Assembly, data: Data) -> dict[str, Any]:
+def identity(assembly: Assembly, data: Data, own_optimizer: Any = None) -> dict[str, Any]:
     """All that must stay the same for a checkpoint's step to mean the same place in the same run."""
     assert data.train
     config, sizes = assembly.config, UpdateSizes.of(assembly.config, len(assembly.devices))
     template = data.chat and hashlib.sha256(repr(data.chat.tokenizer.chat_template).encode()).hexdigest()[:16]
     return base_identity(assembly) | {
+        "optimizer": "adamw" if own_optimizer is None else optimizer.fingerprint(own_optimizer, _trained(assembly)),
         "chat template": template,
         "train data": f"{len(data.train.examples)} examples, digest {data.train.examples.fingerprint}",
         "rows in an update (per_device_batch_size x devices x gradient_accumulation_steps)": sizes.full,
@@ -78,7 +81,7 @@ def is_finished(folder: RunFolder, config: Config, now: dict[str, Any], steps: i
     if not done:
         return False
     way_out = "\nChange run_name to start a new run, or change these back."
-    if different := differences(folder.read_json("inputs.json"), now):
+    if different := differences({"optimizer": "adamw"} | folder.read_json("inputs.json"), now):
         raise UserError(f"{folder.path} holds a different run:{different}{way_out}")
     status = folder.read_json("summary.json").get("status")
     if status in FINISHED and not changed:
@@ -88,6 +91,12 @@ def is_finished(folder: RunFolder, config: Config, now: dict[str, Any], steps: i
     if changed:
         log.warning("Continuing with changed settings:%s", changed)
     return False
+
+
+def _trained(assembly: Assembly) -> Any:
+    """Shapes in the tree that the optimizer is given."""
+    model = assembly.shapes()
+    return nnx.State({"base": nnx.pure(nnx.state(model, model.trained_kind))})
 
 
 def _is_numerical(key: str, value: Any) -> bool:

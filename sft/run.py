@@ -1,20 +1,29 @@
 """What commands and notebooks share. JAX is imported only once the settings have passed their checks."""
 
+import gc
 import os
 import time
-from collections.abc import Iterator, Mapping, Sequence
+import traceback
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, overload
+from typing import TYPE_CHECKING, Any, overload
 
 from sft.config import Config, load_config
 from sft.config.load import flatten
 from sft.config.schema import ShardingKeys
 from sft.errors import UserError
 from sft.folder import RunFolder
+from sft.reporting import page
+
+if TYPE_CHECKING:
+    from sft.previewing import Preview
 
 FROM_PYTHON = "<given from Python>"
 SAMPLING_KEYS = {"max_new_tokens": int, "temperature": float, "top_p": float, "seed": int}
 EVAL_SOURCE_KEYS = ("eval_file", "hf_eval_split", "eval_holdout_fraction")
+SCHEDULE_KEYS = ("learning_rate", "lr_schedule_type", "warmup_steps_fraction", "wsd_decay_steps_fraction")
+
+Metric = Callable[[str, str], float]
 
 
 class Run:
@@ -26,6 +35,9 @@ class Run:
 
     def __repr__(self) -> str:
         return f"Run({str(self.path)!r})"
+
+    def _repr_html_(self) -> str:
+        return page.summary(self._folder)
 
     @property
     def path(self) -> Path:
@@ -40,6 +52,15 @@ class Run:
     def summary(self) -> dict[str, Any]:
         """How the latest attempt ended, where its time went, and its peak memory. Empty while it runs."""
         return self._folder.read_json("summary.json")
+
+    @property
+    def answers(self) -> dict[str, Any]:
+        """Before and after, as in the report: `scores`, `examples` and `notes`. Empty until the run has finished."""
+        return self._folder.read_json("answers.json")
+
+    def report(self, output: str | os.PathLike[str] | None = None) -> Path:
+        """Writes the report, by default to `report.html` in the run's folder, and returns its path."""
+        return write_report(self, output=output)
 
     def evaluate(self, *, step: int | None = None, **keys: Any) -> dict[str, float]:
         """The `eval/*` values of a checkpoint, the newest by default. `keys` override the run's, as in `eval_file=`."""
@@ -90,21 +111,100 @@ def open_run(path: str | os.PathLike[str]) -> Run:
     return Run(path)
 
 
-def finetune(**keys: Any) -> Run:
-    """Fine-tunes a model, or resumes doing so. Takes the keys of `python -m sft.train`, with `lora` as a dict.
+def finetune(
+    model: str | os.PathLike[str] | None = None,
+    train_file: Any = None,
+    eval_file: Any = None,
+    *,
+    lora: bool | Mapping[str, Any] | None = None,
+    optimizer: Any = None,
+    metric: Metric | Mapping[str, Metric] | None = None,
+    **keys: Any,
+) -> Run:
+    """Fine-tunes a model. Interrupting keeps the run, and the same call again resumes it.
 
-    `train_file` and `eval_file` may also be a list of dicts, a pandas DataFrame or a `datasets.Dataset`.
+    Args:
+        model: A preset such as "gemma2-2b", a Hub id, or a local Hugging Face folder.
+        train_file: A path, a list of dicts, a pandas DataFrame or a `datasets.Dataset`. Unset: a demo set.
+        eval_file: Held-out data in any of those forms. Without it, or `eval_holdout_fraction`, nothing is evaluated.
+        lora: True for LoRA with its defaults, or keys such as `{"enable_lora": True, "lora_rank": 16}`.
+        optimizer: Replaces AdamW and its clipping. Either an optax transformation, or a function that makes one from
+            the learning-rate schedule, such as `optax.lion`; only then is the learning rate logged.
+        metric: A function of an answer and its reference that gives a number, or a dict of them by name. It scores the
+            `report_prompts` answers of the base model and the tuned one; see `Run.answers`.
+        **keys: Any other key of `sft train --help`, such as `steps`, `learning_rate` or `run_name`.
+
+    Raises:
+        UserError: A key or the data is wrong. The message says how to mend it.
+        RunFailed: The loss was not finite, or the disk is full.
+        Interrupted: The cell was interrupted. The finished steps are saved.
     """
-    return train(keys, time.perf_counter())
+    started = time.perf_counter()
+    lora = {"enable_lora": lora} if isinstance(lora, bool) else lora
+    named = {"model": model, "train_file": train_file, "eval_file": eval_file, "lora": lora}
+    try:
+        keys = {key: value for key, value in named.items() if value is not None} | keys
+        return train(keys, started, optimizer, metric)
+    except (KeyboardInterrupt, RuntimeError) as error:
+        # A notebook keeps its last traceback, whose frames would hold the model while the next call loads another.
+        traceback.clear_frames(error.__traceback__)
+        raise
+    finally:
+        gc.collect()
 
 
-def train(keys: Mapping[str, Any], started: float) -> Run:
+def preview_data(model: str | os.PathLike[str], train_file: Any = None, *, examples: int = 3, **keys: Any) -> "Preview":
+    """What `finetune` would train on, given the same arguments. Loads no weights, and displays the first `examples`."""
+    return preview({"model": model, "train_file": train_file} | keys, examples, log=False)
+
+
+def write_report(*runs: Run | str | os.PathLike[str], output: str | os.PathLike[str] | None = None) -> Path:
+    """Writes one HTML page for a run, or for several side by side, and returns its path.
+
+    Without `output`, that is `report.html` in the one run's folder, or in the working directory for several.
+    """
+    if not runs:
+        raise UserError("Give at least one run.")
+    folders = [(run if isinstance(run, Run) else Run(run))._folder for run in runs]
+    path = Path(output or (Path() if folders[1:] else folders[0].path) / page.REPORT_FILE).expanduser()
+    path = path / page.REPORT_FILE if path.is_dir() else path
+    if path.suffix.lower() not in (".html", ".htm"):
+        raise UserError(f"output={output}: the name must end in .html.")
+    text = page.report(folders)
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(text, encoding="utf-8")
+    except OSError as error:
+        raise UserError(f"Cannot write {path}: {error.strerror}. Choose another output.") from error
+    return path
+
+
+def train(keys: Mapping[str, Any], started: float, optimizer: Any = None, metric: Any = None) -> Run:
     """Start-up counts from `started`, a `time.perf_counter()`."""
     keys, objects = _take_objects(keys)
+    if optimizer is not None:
+        _check_optimizer(optimizer, keys)
+        keys, objects["optimizer"] = {"gradient_clipping_threshold": 0} | keys, optimizer
     config = load_config(keys)
+    if metric is not None:
+        objects["metric"] = _named_metrics(metric, config)
     from sft import jobs
 
     return Run(jobs.train(config, objects, started))
+
+
+def preview(keys: Mapping[str, Any], examples: int, *, log: bool) -> "Preview":
+    keys, objects = _take_objects(keys)
+    config = load_config(keys)
+    if config.dataset_type == "synthetic":
+        raise UserError("dataset_type=synthetic is random tokens, with no text to show. Set train_file instead.")
+    from sft.data.prepare import prepare_data
+    from sft.previewing import Preview
+
+    data = prepare_data(config, objects)
+    if log:
+        data.log()
+    return Preview(data, examples)
 
 
 def evaluate(folder: RunFolder | None, step: int | None, keys: Mapping[str, Any]) -> dict[str, float]:
@@ -131,6 +231,18 @@ def replies(
     from sft import jobs
 
     return jobs.generate(config, folder, step, prompts, sampling)
+
+
+def plan(keys: Mapping[str, Any], topology_name: str | None, slices: int) -> dict[str, Any]:
+    keys = flatten(keys)
+    if not keys.keys() & {"train_file", "hf_path", "eval_file", "eval_holdout_fraction"}:
+        keys.setdefault("dataset_type", "synthetic")  # Not the demo, whose recipe has short rows.
+    # Eval is planned too, unless it is switched off.
+    config = load_config({"eval_interval": 1} | keys if keys.get("dataset_type") == "synthetic" else keys)
+    from sft import planning
+    from sft.sharding.topology import Topology
+
+    return planning.plan(config, Topology.named(topology_name, slices) if topology_name else None)
 
 
 def _settings(folder: RunFolder | None, keys: Mapping[str, Any]) -> Config:
@@ -162,3 +274,23 @@ def _take_objects(keys: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, An
         key: keys[key] for key in ("train_file", "eval_file") if not isinstance(keys.get(key), str | os.PathLike | None)
     }
     return dict(keys) | dict.fromkeys(objects, FROM_PYTHON), objects
+
+
+def _check_optimizer(optimizer: Any, keys: Mapping[str, Any]) -> None:
+    if not (callable(optimizer) or (hasattr(optimizer, "init") and hasattr(optimizer, "update"))):
+        raise UserError(f"optimizer={optimizer!r}: give an optax transformation, such as optax.sgd(0.1).")
+    unused = ("adam_",) if callable(optimizer) else ("adam_", *SCHEDULE_KEYS)
+    if ignored := [key for key in keys if key.startswith(unused)]:
+        raise UserError(f"{ignored[0]} has no effect on an optimizer of your own. Set it there, and leave the key out.")
+
+
+def _named_metrics(metric: Any, config: Config) -> dict[str, Metric]:
+    name = getattr(metric, "__name__", "")
+    metrics = dict(metric) if isinstance(metric, Mapping) else {name if name.isidentifier() else "metric": metric}
+    if not all(map(callable, metrics.values())):
+        raise UserError("metric must be a function of an answer and its reference, or a dict of such functions.")
+    if taken := metrics.keys() & {"text", "exact_match", "stopped_by_itself"}:
+        raise UserError(f'The metric name {taken.pop()} is taken. Give it another, as in metric={{"mine": function}}.')
+    if not (config.report_prompts and (config.has_eval_data or config.is_demo)):
+        raise UserError("metric scores answers to eval prompts. Set eval_file, and leave report_prompts above 0.")
+    return metrics

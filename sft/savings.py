@@ -1,6 +1,6 @@
 """Finding the fewest changes of keys that make a run fit in memory."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from sft.config import Config
@@ -29,30 +29,43 @@ def savings(config: Config, train: Layout | None, eval: Layout) -> Iterator[Chan
 
 
 def way_to_fit(config: Config, options: Iterator[Changes], needs: Callable[[Config], float], available: float) -> str:
-    """Takes `options` in turn until the run fits, then gives back those that turn out not to be needed."""
-
-    def needs_with(steps: list[Changes]) -> float:
-        changes = _merged(steps)
-        lora = {key.removeprefix("lora."): changes.pop(key) for key in list(changes) if key.startswith("lora.")}
-        return needs(config.model_copy(update=changes | {"lora": config.lora.model_copy(update=lora)}))
-
-    steps: list[Changes] = []
-    for option in options:
-        steps.append(option)
-        if needs_with(steps) <= available:
-            for step in steps[:-1]:
-                rest = [other for other in steps if other is not step]
-                steps = rest if needs_with(rest) <= available else steps
-            return f"It fits with {_as_keys(steps)}"
+    listed = list(options)
+    if changes := fewest_changes(config, listed, needs, available):
+        return f"It fits with {as_keys(changes)}"
     return (
-        f"Even with {_as_keys(steps)} it needs {needs_with(steps) / GIB:.1f} GiB. "
+        f"Even with {as_keys(_merged(listed))} it needs {needs(changed(config, _merged(listed))) / GIB:.1f} GiB. "
         "Use a smaller model, such as model=smollm2-135m, or more devices."
     )
 
 
+def fewest_changes(
+    config: Config, options: Iterable[Changes], needs: Callable[[Config], float], available: float
+) -> Changes | None:
+    """Takes `options` in turn until the run fits, then gives back those that turn out not to be needed."""
+
+    def fits(steps: list[Changes]) -> bool:
+        return needs(changed(config, _merged(steps))) <= available
+
+    steps: list[Changes] = []
+    for option in options:
+        steps.append(option)
+        if fits(steps):
+            for step in steps[:-1]:
+                rest = [other for other in steps if other is not step]
+                steps = rest if fits(rest) else steps
+            return _merged(steps)
+    return None
+
+
+def changed(config: Config, changes: Changes) -> Config:
+    lora = {key.removeprefix("lora."): value for key, value in changes.items() if key.startswith("lora.")}
+    others = {key: value for key, value in changes.items() if not key.startswith("lora.")}
+    return config.model_copy(update=others | {"lora": config.lora.model_copy(update=lora)})
+
+
+def as_keys(changes: Changes) -> str:
+    return " ".join(f"{key}={str(value).lower()}" for key, value in changes.items())
+
+
 def _merged(steps: list[Changes]) -> Changes:
     return {key: value for changes in steps for key, value in changes.items()}
-
-
-def _as_keys(steps: list[Changes]) -> str:
-    return " ".join(f"{key}={str(value).lower()}" for key, value in _merged(steps).items())

@@ -13,7 +13,7 @@ from sft import cli, run
 
 def train(keys: dict[str, Any]) -> None:
     # A fresh process has so far only started Python and imported modules, which is all CPU time.
-    finished = run.train(keys, time.perf_counter() - (time.process_time() if __name__ == "__main__" else 0))
+    finished = run.train(keys, time.perf_counter() - (0 if "jax" in sys.modules else time.process_time()))
 
     from sft.sharding.hosts import is_leader
 
@@ -26,6 +26,11 @@ def train(keys: dict[str, Any]) -> None:
             f"Eval loss went from {first['eval/avg_loss']:.4f} at step {first['step']} "
             f"to {last['eval/avg_loss']:.4f} at step {last['step']}{reached}."
         )
+    if match := finished.answers.get("scores", {}).get("exact_match"):
+        count = len(finished.answers["examples"])
+        before, after = (round(match[side] * count) for side in ("before", "after"))
+        print(f"Exact answers to {count} eval prompts: {before} before, {after} after.")
+    print(f"The report is {finished.path / 'report.html'}")
     if any(finished.path.glob("checkpoints/[0-9]*")):
         print(f"For a Hugging Face model: python -m sft.export run={shlex.quote(str(finished.path))} output=tuned")
     print(f"Results are in {finished.path}")

@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -46,14 +47,14 @@ class Training:
         self._profiler = contextlib.ExitStack()
         self._checkpoints: checkpoints.Checkpoints | None = None
 
-    def run(self, model: Decoder) -> None:
+    def run(self, model: Decoder, own_optimizer: Any = None, more_sinks: Sequence[Sink] = ()) -> None:
         with self._assembly.train_layout.active():
-            self._prepare(model)
+            self._prepare(model, own_optimizer)
             status = "failed"
             try:
                 with contextlib.ExitStack() as stack:
                     stack.enter_context(self._signal)
-                    self._connect(model, stack)
+                    self._connect(model, stack, more_sinks)
                     # Unwound in reverse: metrics first, then the checkpoint, even if the loop raised.
                     stack.callback(self._save_last)
                     stack.enter_context(self._profiler)
@@ -68,10 +69,12 @@ class Training:
         if status == "interrupted":
             raise Interrupted(f"Stopped.{self._kept()}", self._stopped_by)
 
-    def _prepare(self, model: Decoder) -> None:
+    def _prepare(self, model: Decoder, own_optimizer: Any) -> None:
         config, assembly = self._config, self._assembly
         adapter, schedule = TunixMaxTextAdapter(model), learning_rate_schedule(config, self._steps)
-        self._trainer = trainer = SftTrainer(adapter, create_optimizer(config, schedule))
+        self._trainer = trainer = SftTrainer(adapter, create_optimizer(config, schedule, own_optimizer))
+        if not (own_optimizer is None or callable(own_optimizer)):
+            schedule = None  # A ready-made optimizer has a learning rate of its own, which cannot be read.
         self._state = {"model": nnx.state(model, trainer.optimizer.wrt), "optimizer": nnx.state(trainer.optimizer)}
         self._first_step = self._saved = checkpoints.resume(self._folder.checkpoints, self._state)
         if self._first_step:
@@ -81,15 +84,16 @@ class Training:
         wait_for_all("rewound")
         log.info("Compiling.")
         with self._clock.part("compile"):
-            shape = (config.gradient_accumulation_steps, assembly.train_rows, config.max_target_length)
-            trainer.train_step = TrainStep(adapter, trainer.optimizer, schedule, assembly.train_layout, shape)
+            trainer.train_step = TrainStep(
+                adapter, trainer.optimizer, schedule, assembly.train_layout, assembly.train_shape
+            )
             if config.evaluates:
-                trainer.eval_step = EvalStep(adapter, assembly.eval_layout, (1, assembly.eval_rows, shape[2]))
+                trainer.eval_step = EvalStep(adapter, assembly.eval_layout, assembly.eval_shape)
 
-    def _connect(self, model: Decoder, stack: contextlib.ExitStack) -> None:
+    def _connect(self, model: Decoder, stack: contextlib.ExitStack, more_sinks: Sequence[Sink]) -> None:
         config, assembly, folder, history = self._config, self._assembly, self._folder, self._folder.metrics()
         wait_for_all("history read")
-        sinks: list[Sink] = []
+        sinks = list(more_sinks)
         if is_leader():
             sinks += [JsonlSink(folder.metrics_file), TensorBoardSink(folder.tensorboard, history)]
             sinks += [ConsoleSink(self._first_step, self._steps, len(assembly.devices))]
@@ -97,6 +101,7 @@ class Training:
                 sinks.append(WandbSink(folder.path, config.wandb_project_name, config.model_dump(mode="json")))
         for sink in sinks:
             stack.callback(sink.close)
+            sink.begin(history)
         if config.enable_checkpointing:
             self._checkpoints = checkpoints.Checkpoints(folder.checkpoints, config.max_num_checkpoints_to_keep)
 
@@ -114,7 +119,7 @@ class Training:
         self._trainer.wants_eval = self._wants_eval
 
     def _wants_eval(self, step: int) -> bool:
-        is_due = step % (self._config.eval_interval or 1) == 0 or step == self._steps
+        is_due = self._config.evaluates and (step % (self._config.eval_interval or 1) == 0 or step == self._steps)
         return is_due and step not in self._logger.evals and not self._logger.not_finite
 
     def _between_steps(self) -> bool:
@@ -157,6 +162,7 @@ class Training:
         assert self._checkpoints
         # Set first, so that a save that fails is not tried again on the way out.
         self._saved = step
+        self._trainer.train_step.release()  # Makes room for the copy that is written in the background.
         with self._clock.part("checkpoints"):
             is_saved = self._checkpoints.save(step, self._state, self._logger.evals.get(step, {}).get("eval/avg_loss"))
         # A loss that was not finite has a message of its own, which says more.
@@ -176,7 +182,7 @@ class Training:
         step = self._trainer.train_steps
         if self._logger.not_finite:
             return "failed"
-        if step >= self._steps and not (self._config.evaluates and self._wants_eval(step)):
+        if step >= self._steps and not self._wants_eval(step):
             return "finished"
         return "target_reached" if self._reached_target() else "interrupted"
 
@@ -209,7 +215,7 @@ def evaluate_once(assembly: Assembly, model: Decoder, split: Split) -> Line:
         logger = BufferedLogger(sinks, FlopCount.of(model), len(assembly.devices))
         adapter = TunixMaxTextAdapter(model)
         trainer = SftTrainer(adapter, optax.identity())
-        trainer.eval_step = EvalStep(adapter, assembly.eval_layout, (1, assembly.eval_rows, split.capacity))
+        trainer.eval_step = EvalStep(adapter, assembly.eval_layout, assembly.eval_shape)
         trainer.with_hooks(Hooks(clock, logger, None, _eval_batches(assembly, split)))
         trainer.evaluate()
         logger.flush()

@@ -24,7 +24,7 @@ def fill_weights(model: Decoder, family: Family, files: TensorFiles | None, layo
     if files is not None:
         tied = {family.weights["lm_head"]: family.weights["embedding"]} if model.spec.tied_embeddings else {}
         files.check(hf_shapes(model, family), copies=tied)
-    variables = {(path, layers): variable for path, layers, variable in model.parameters()}
+    variables = model.variables()
 
     def tensors(path: str, layers: range | None, variable: nnx.Variable) -> Iterator[tuple[Index, np.ndarray]]:
         for index, name in tensor_names(family, path, layers, variable).items():

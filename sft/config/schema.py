@@ -55,8 +55,8 @@ class ModelKeys(Section):
     """Precision of computation. `auto`: bfloat16 on accelerators, float32 on CPU."""
     weight_dtype: Dtype = "auto"
     """Precision of stored weights. `auto`: float32, but a frozen base is bfloat16 where that changes no matmul."""
-    attention: Literal["autoselected", "dot_product"] = "autoselected"
-    """Attention algorithm."""
+    attention: Literal["autoselected", "dot_product", "flash"] = "autoselected"
+    """`autoselected`: a fused kernel on TPU or GPU, if one applies. `flash` insists; `dot_product` is plain JAX."""
     remat_policy: Literal["auto", "none", "minimal", "full"] = "auto"
     """What the backward pass recomputes: `minimal` all but the projections. `auto`: `minimal` if it fits."""
     check_memory: bool = True
@@ -224,6 +224,12 @@ class OutputKeys(Section):
     """Steps before the trace starts."""
     profiler_steps: Count = 5
     """Steps in the trace."""
+    report_prompts: Annotated[int, Field(ge=0)] = 4
+    """Eval prompts that the base model and the tuned one answer for the report; 0 turns that off."""
+    report_max_new_tokens: Count = 256
+    """Longest answer for the report. Prompts with a longer reference are passed over."""
+    report_seconds: Positive = 60
+    """Time that each of the two models gets for its answers, once it is compiled."""
     enable_wandb: bool = False
     """Also send metrics to Weights & Biases. Needs the `wandb` extra."""
     wandb_project_name: str = "sft"

@@ -48,6 +48,9 @@ class ChatFormat:
         """The text that asks for the next reply, as training showed it."""
         return self.template.render(self._fold_system(messages)[0], prompt=True)
 
+    def decode(self, ids: list[int]) -> str:
+        return self.tokenizer.decode(ids, clean_up_tokenization_spaces=False)
+
     def stop_ids(self) -> list[int]:
         """The token that ends a turn, if that is one token, and the tokenizer's end of text."""
         added = self.tokenizer.get_added_vocab()

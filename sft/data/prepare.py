@@ -1,5 +1,6 @@
 """From the settings to a run's checked, tokenized and packed data."""
 
+import functools
 import logging
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -54,6 +55,10 @@ class Data:
         return [split for split in (self.train, self.eval) if split]
 
     def warnings(self) -> list[str]:
+        return self._warnings
+
+    @functools.cached_property
+    def _warnings(self) -> list[str]:
         lines = [f"{split.name}: {line}" for split in self.splits for line in split.audit.warnings()]
         if self.train:
             digests = self.train.examples.index["digest"]

@@ -4,7 +4,6 @@ import math
 from dataclasses import dataclass
 
 import numpy as np
-from flax import nnx
 
 from sft.models.decoder import Decoder
 from sft.models.quantized import kernel_shape
@@ -41,7 +40,7 @@ class FlopCount:
 
     @classmethod
     def of(cls, model: Decoder) -> "FlopCount":
-        adapters = sum(math.prod(v.shape) for _, _, v in model.parameters() if isinstance(v, nnx.LoRAParam))
+        adapters = model.adapter_size
         matrices = (variable for _, layers, variable in model.base_parameters() if layers and variable.ndim > 2)
         weights = sum(math.prod(kernel_shape(v)) * v.get_metadata()["active_share"] for v in matrices)
         # Forward, the input's gradient and the weight's gradient cost the same. Frozen weights skip the last.

@@ -16,6 +16,9 @@ Line = dict[str, Any]
 
 
 class Sink(abc.ABC):
+    def begin(self, history: Sequence[Line]) -> None:  # noqa: B027 (optional)
+        """Told of the lines that earlier attempts wrote, before the first step."""
+
     @abc.abstractmethod
     def write(self, line: Line) -> None:
         """Takes a train line or an eval line of `metrics.jsonl`."""

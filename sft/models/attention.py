@@ -10,8 +10,9 @@ from jaxtyping import Array, Float
 
 from sft.models import rope
 from sft.models.basic import Linear, RMSNorm
+from sft.models.kernels import PORTABLE, Kernel
 from sft.models.spec import AttentionSpec
-from sft.models.tiled import Places, tile_size, tiled_attention
+from sft.models.tiled import Places
 from sft.sharding import constrain, on_each_device, ways
 
 KeysAndValues = tuple[Float[Array, "batch keys kv_heads size"], Float[Array, "batch keys kv_heads value_size"]]
@@ -31,8 +32,8 @@ class View(NamedTuple):
 
 
 class Attention(nnx.Module):
-    def __init__(self, hidden_size: int, spec: AttentionSpec) -> None:
-        self.spec = spec
+    def __init__(self, hidden_size: int, spec: AttentionSpec, kernel: Kernel = PORTABLE) -> None:
+        self.spec, self.kernel = spec, kernel
         queries, keys = spec.heads * spec.head_dim, spec.kv_heads * spec.head_dim
         self.q_proj = Linear(hidden_size, queries, ("embed", "heads"), spec.qkv_bias)
         self.k_proj = Linear(hidden_size, keys, ("embed", "kv_heads"), spec.qkv_bias)
@@ -47,7 +48,8 @@ class Attention(nnx.Module):
         q, k, v = (split_heads(linear(x), self.spec.head_dim) for linear in (self.q_proj, self.k_proj, self.v_proj))
         if self.q_norm is not None and self.k_norm is not None:
             q, k = self.q_norm(q), self.k_norm(k)
-        y, cache = attend(rope.rotate(q, view.rotation), rope.rotate(k, view.rotation), v, view, cache, self.spec)
+        q, k = rope.rotate(q, view.rotation), rope.rotate(k, view.rotation)
+        y, cache = attend(q, k, v, view, cache, self.spec, self.kernel)
         return self.o_proj(y), cache
 
 
@@ -64,6 +66,7 @@ def attend(
     view: View,
     cache: KeysAndValues | None,
     spec: AttentionSpec,
+    kernel: Kernel = PORTABLE,
 ) -> tuple[Float[Array, "batch length all_heads"], KeysAndValues | None]:
     """Each device takes its own rows, queries and heads, and all the keys of those rows."""
     if cache is not None:
@@ -73,6 +76,6 @@ def attend(
         k, v = (jnp.repeat(x, q.shape[2] // x.shape[2], axis=2) for x in (k, v))
     mine, whole = ("activation_batch", "activation_length"), ("activation_batch", None)
     head = ("activation_heads", None)
-    kernel = functools.partial(tiled_attention, spec=spec, tile=tile_size(jax.default_backend(), k.shape[1]))
+    run = functools.partial(kernel.run if cache is None else kernel.run_portable, spec=spec)
     inputs = [(q, mine + head), (k, whole + head), (v, whole + head), (view.queries, mine), (view.keys, whole)]
-    return on_each_device(kernel, inputs).reshape(*q.shape[:2], -1), cache
+    return on_each_device(run, inputs).reshape(*q.shape[:2], -1), cache

@@ -1,6 +1,7 @@
 """The decoder: an embedding, scanned groups of layers, and an output layer."""
 
 import functools
+import math
 import re
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
@@ -14,6 +15,7 @@ from jaxtyping import Array, Float, Int
 from sft.models import quantized
 from sft.models.attention import Attention, KeysAndValues, View
 from sft.models.basic import SAVED_NAME, Linear, RMSNorm, parameter, soft_cap
+from sft.models.kernels import PORTABLE, Kernel
 from sft.models.mla import LatentAttention
 from sft.models.mlp import Mlp
 from sft.models.moe import MixtureOfExperts
@@ -44,11 +46,15 @@ class Forward(NamedTuple):
 
 
 class Layer(nnx.Module):
-    def __init__(self, model: ModelSpec, spec: LayerSpec, use_ring_of_experts: bool = False) -> None:
-        size, latent, mlp = model.hidden_size, spec.attention.latent, spec.mlp
+    def __init__(
+        self, model: ModelSpec, spec: LayerSpec, use_ring_of_experts: bool = False, kernel: Kernel = PORTABLE
+    ) -> None:
+        size, attention, latent, mlp = model.hidden_size, spec.attention, spec.attention.latent, spec.mlp
         self.spec = spec
         self.attention_norm = RMSNorm(size, model.norm)
-        self.self_attn = LatentAttention(size, spec.attention, latent) if latent else Attention(size, spec.attention)
+        self.self_attn = (
+            LatentAttention(size, attention, latent, kernel) if latent else Attention(size, attention, kernel)
+        )
         self.attention_output_norm = RMSNorm(size, model.norm) if spec.output_norms else None
         self.mlp_norm = RMSNorm(size, model.norm)
         self.mlp = MixtureOfExperts(size, mlp, use_ring_of_experts) if isinstance(mlp, MoeSpec) else Mlp(size, mlp)
@@ -114,6 +120,7 @@ class Decoder(nnx.Module):
         dtype: str = "float32",
         remat_policy: str = "minimal",
         use_ring_of_experts: bool = False,
+        kernel: Kernel = PORTABLE,
         adapt: Callable[[Layer], Layer] = lambda layer: layer,
     ) -> None:
         self.spec, self.dtype, self.remat_policy = spec, dtype, remat_policy
@@ -121,7 +128,7 @@ class Decoder(nnx.Module):
         self.embedding = parameter(*table)
         self.groups = nnx.List(
             [
-                ScannedGroup(group, [adapt(Layer(spec, layer, use_ring_of_experts)) for layer in group.pattern])
+                ScannedGroup(group, [adapt(Layer(spec, layer, use_ring_of_experts, kernel)) for layer in group.pattern])
                 for group in spec.groups
             ]
         )
@@ -187,6 +194,18 @@ class Decoder(nnx.Module):
     def precision(self) -> AbstractContextManager[Any]:
         """To trace under. Left to themselves, accelerators multiply float32 at lower precision."""
         return jax.default_matmul_precision("highest" if self.dtype == "float32" else "default")
+
+    @property
+    def adapter_size(self) -> int:
+        return sum(math.prod(v.shape) for _, _, v in self.parameters() if isinstance(v, nnx.LoRAParam))
+
+    @property
+    def trained_kind(self) -> type[nnx.Variable]:
+        return nnx.LoRAParam if self.adapter_size else nnx.Param
+
+    def variables(self) -> dict[tuple[str, range | None], nnx.Variable]:
+        """What `parameters` lists, to look up by path and layers."""
+        return {(path, layers): variable for path, layers, variable in self.parameters()}
 
     def base_parameters(self) -> Iterator[tuple[str, range | None, nnx.Variable]]:
         """Those that stand for the base model's tensors: no adapters, and no scales of quantized kernels."""

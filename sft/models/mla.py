@@ -7,12 +7,13 @@ from jaxtyping import Array, Float
 from sft.models import rope
 from sft.models.attention import KeysAndValues, View, attend, split_heads
 from sft.models.basic import Linear, RMSNorm
+from sft.models.kernels import PORTABLE, Kernel
 from sft.models.spec import AttentionSpec, LatentSpec
 
 
 class LatentAttention(nnx.Module):
-    def __init__(self, hidden_size: int, spec: AttentionSpec, latent: LatentSpec) -> None:
-        self.spec, self.latent = spec, latent
+    def __init__(self, hidden_size: int, spec: AttentionSpec, latent: LatentSpec, kernel: Kernel = PORTABLE) -> None:
+        self.spec, self.latent, self.kernel = spec, latent, kernel
         if latent.q_rank:
             self.q_a_proj = Linear(hidden_size, latent.q_rank, ("embed", None), spec.qkv_bias)
             self.q_a_layernorm = RMSNorm(latent.q_rank, latent.norm)
@@ -41,5 +42,5 @@ class LatentAttention(nnx.Module):
         k, v = jnp.split(expanded, [plain], axis=-1)
         q = jnp.concatenate([q, rotate(q_rotary)], axis=-1)
         k = jnp.concatenate([k, jnp.broadcast_to(rotate(k_rotary[:, :, None]), q_rotary.shape)], axis=-1)
-        y, cache = attend(q, k, v, view, cache, self.spec)
+        y, cache = attend(q, k, v, view, cache, self.spec, self.kernel)
         return self.o_proj(y), cache

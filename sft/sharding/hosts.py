@@ -20,6 +20,9 @@ THREADS_PER_SIMULATED_DEVICE = 8
 def join_hosts(config: Config) -> None:
     """Joins the other processes of a job. A plain run on one machine contacts nothing."""
     _give_simulated_devices_threads()
+    if not _has_tpu_chips() and importlib.util.find_spec("libtpu"):
+        # It is here for `sft.plan`. JAX starts it all the same, and it would wait for a cloud's metadata server.
+        os.environ.setdefault("TPU_SKIP_MDS_QUERY", "1")
     if jax.distributed.is_initialized():
         return
     keys = {key: getattr(config, key) for key in ("coordinator_address", "num_processes", "process_id")}
@@ -40,9 +43,12 @@ def _may_be_a_tpu_pod() -> bool:
     if hosts := os.environ.get("TPU_WORKER_HOSTNAMES"):
         return "," in hosts
     # A Cloud TPU machine learns of its peers only from the metadata server, which its TPU library asks in any case.
-    has_chips = any(Path(device).exists() for device in ("/dev/accel0", "/dev/vfio/0"))
     is_wanted = os.environ.get("JAX_PLATFORMS") != "cpu" and not os.environ.get("TPU_SKIP_MDS_QUERY")
-    return has_chips and is_wanted and importlib.util.find_spec("libtpu") is not None
+    return _has_tpu_chips() and is_wanted and importlib.util.find_spec("libtpu") is not None
+
+
+def _has_tpu_chips() -> bool:
+    return any(Path("/dev").glob("accel[0-9]*")) or any(Path("/dev/vfio").glob("[0-9]*"))
 
 
 def _give_simulated_devices_threads() -> None:

@@ -1,0 +1,75 @@
+"""What will be trained on, for a terminal, a notebook or a program."""
+
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from sft.data.prepare import Data, Split
+from sft.reporting import render
+
+BAR_WIDTH = 40
+
+
+@dataclass(frozen=True, repr=False)
+class Preview:
+    """The training examples as the model will see them. `sft.preview_data` returns one.
+
+    It displays the first few. `preview[i]` is a dict of `text`, `supervised`, `input_ids` and `loss_mask`.
+    """
+
+    _data: Data
+    _shown: int
+
+    def __len__(self) -> int:
+        return len(self._split.examples)
+
+    def __getitem__(self, number: int) -> dict[str, Any]:
+        ids, mask = self._split.examples[number]
+        return {
+            "text": self._decode(ids),
+            "supervised": [text for text, is_learned in self._stretches(number) if is_learned],
+            "input_ids": ids.tolist(),
+            "loss_mask": mask.astype(int).tolist(),
+        }
+
+    def __repr__(self) -> str:
+        return self.text()
+
+    def text(self, opening: str = "[[", closing: str = "]]") -> str:
+        """With the supervised text between the two marks."""
+        lines = [f"The model learns the text that looks {opening}like this{closing}."]
+        for where, stretches in self._first():
+            lines += [f"\n--- {where}", "".join(opening + text + closing if on else text for text, on in stretches)]
+        return "\n".join([*lines, "\nTokens in a training example", *self._histogram(), "", self._data.report()])
+
+    def _repr_html_(self) -> str:
+        return render("preview", self._first(), list(self._histogram()), self._data.report().splitlines())
+
+    @property
+    def _split(self) -> Split:
+        assert self._data.train
+        return self._data.train
+
+    def _first(self) -> list[tuple[str, list[tuple[str, bool]]]]:
+        return [(self._split.examples.where(n), self._stretches(n)) for n in range(min(self._shown, len(self)))]
+
+    def _decode(self, ids: np.ndarray) -> str:
+        assert self._data.chat
+        return self._data.chat.decode(ids.tolist())
+
+    def _stretches(self, number: int) -> list[tuple[str, bool]]:
+        """The example's text in stretches, and whether each is supervised."""
+        ids, mask = self._split.examples[number]
+        edges = [0, *(np.flatnonzero(np.diff(mask)) + 1), len(ids)]
+        return [(self._decode(ids[start:end]), bool(mask[start])) for start, end in itertools.pairwise(edges)]
+
+    def _histogram(self) -> Iterator[str]:
+        """One bar for each doubling of length."""
+        counts = np.bincount(np.ceil(np.log2(self._split.examples.index["uncut_length"])).astype(int))
+        for power in range(np.flatnonzero(counts)[0], len(counts)):
+            bar = "#" * int(np.ceil(BAR_WIDTH * counts[power] / counts.max()))
+            limit = "  (reaches past max_target_length)" if 2**power > self._split.capacity and counts[power] else ""
+            yield f"{2 ** (power - 1) + 1:>7} to {2**power:<7} {bar} {counts[power]:,}{limit}"

@@ -1,0 +1,30 @@
+"""Writes one HTML page for a run, or for several side by side. It works offline.
+
+usage: python -m sft.report DIR [DIR ...] [output=FILE]
+
+Without output=, one run's page is report.html in its folder, and that of several is report.html here."""
+
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from sft import cli, run
+from sft.errors import UserError
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    arguments = sys.argv[1:] if arguments is None else arguments
+    folders = [word for word in arguments if Path(word).is_dir() or not ("=" in word or word.startswith("-"))]
+
+    def report(keys: dict[str, Any]) -> None:
+        output, named = keys.pop("output", None), [keys.pop("run")] if "run" in keys else []
+        if keys or not folders + named:
+            raise UserError("Give one or more run folders, and perhaps output=FILE. There are no other keys.")
+        print(f"Wrote {run.write_report(*folders, *named, output=output)}")
+
+    return cli.run_command(__doc__, report, [word for word in arguments if word not in folders], list_keys=False)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
