@@ -23,8 +23,9 @@ STORAGE_ERRORS = (OSError, ValueError, KeyError)
 
 
 def saved_steps(directory: Path) -> list[int]:
-    """A save gets its step's name only once it is complete."""
-    return sorted(int(path.name) for path in directory.glob("[0-9]*") if path.name.isdigit())
+    """On a disk, a save gets its step's name once it is complete. In an object store, it gets a mark."""
+    named = [path for path in directory.glob("[0-9]*") if path.name.isdigit()]
+    return sorted(int(path.name) for path in named if isinstance(path, Path) or ocp.step.is_path_finalized(path))
 
 
 class Checkpoints:

@@ -33,6 +33,9 @@ def warn_of_replicated_parameters(model: Decoder, layout: Layout) -> None:
     for name, (axes, shape) in _parameters(model).items():
         copies = math.prod(layout.sharding(axes, shape).shard_shape(shape)) * mesh.size // math.prod(shape)
         intended = {axis for logical, mesh_axes in layout.rules if logical in axes for axis in mesh_axes}
+        # An adapter's rank is too small to split, so copies of adapters are expected.
+        if "_lora_" in name:
+            continue
         if math.prod(shape) >= LARGE and copies > mesh.size // math.prod(mesh.shape[a] for a in intended | {"fsdp"}):
             reason = f"its axes {axes} have no rule, or a size that the mesh does not divide"
             log.warning("%s %s is replicated %d times: %s.", name, shape, copies, reason)

@@ -5,6 +5,7 @@ import fcntl
 import json
 import logging
 import os
+import posixpath
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,6 +17,7 @@ from sft.config import Config
 from sft.config.load import flatten
 from sft.config.schema import FORMAT_VERSION
 from sft.errors import UserError
+from sft.mirror import Mirror
 
 log = logging.getLogger(__name__)
 
@@ -23,17 +25,31 @@ log = logging.getLogger(__name__)
 @dataclass(frozen=True)
 class RunFolder:
     path: Path
+    """Where the files are on this machine."""
+    mirror: Mirror | None = None
 
     @classmethod
     def of(cls, config: Config) -> "RunFolder":
-        return cls(Path(config.base_output_directory).expanduser().absolute() / str(config.run_name))
+        return cls._at(posixpath.join(config.base_output_directory, str(config.run_name)))
 
     @classmethod
     def open(cls, path: str | Path) -> "RunFolder":
-        folder = cls(Path(path).expanduser().absolute())
+        folder = cls._at(os.fspath(path))
         if not folder.exists:
             raise UserError(f"run={path} is not a run folder: it has no config.yml.")
         return folder
+
+    @classmethod
+    def _at(cls, location: str) -> "RunFolder":
+        if "://" in location:
+            mirror = Mirror(location)
+            return cls(mirror.local, mirror)
+        return cls(Path(location).expanduser().absolute())
+
+    @property
+    def location(self) -> Path:
+        """Where the run is kept. For an object store, that is a path of etils, which acts like one of pathlib."""
+        return self.mirror.remote if self.mirror else self.path
 
     @property
     def exists(self) -> bool:
@@ -45,7 +61,7 @@ class RunFolder:
 
     @property
     def checkpoints(self) -> Path:
-        return self.path / "checkpoints"
+        return self.location / "checkpoints"
 
     @property
     def tensorboard(self) -> Path:
@@ -65,18 +81,26 @@ class RunFolder:
                 descriptor = os.open(self.path, os.O_RDONLY)
                 stack.callback(os.close, descriptor)
                 fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                if self.mirror:
+                    stack.enter_context(self.mirror.leased())
             except BlockingIOError as error:
                 raise UserError(f"{self.path} is in use by a live run. Wait for it, or change run_name.") from error
             except OSError as error:
-                raise UserError(f"Cannot write {self.path}: {error.strerror}. Change base_output_directory.") from error
+                reason = error.strerror or error
+                raise UserError(f"Cannot write {self.location}: {reason}. Change base_output_directory.") from error
             yield
+
+    def upload(self) -> None:
+        """If the run is kept in an object store, brings that up to date."""
+        if self.mirror:
+            self.mirror.upload()
 
     def settings(self) -> dict[str, Any]:
         """The stored keys, flat."""
         stored = flatten(yaml.safe_load((self.path / "config.yml").read_text(encoding="utf-8")))
         if (version := stored.pop("format_version", None)) != FORMAT_VERSION:
             raise UserError(
-                f"{self.path} has format version {version}; this release reads {FORMAT_VERSION}. Upgrade it."
+                f"{self.location} has format version {version}; this release reads {FORMAT_VERSION}. Upgrade it."
             )
         return stored
 
@@ -103,11 +127,14 @@ class RunFolder:
         # What follows the last newline is a line that was being written when the run was killed.
         return [json.loads(line) for line in text.split("\n")[:-1]]
 
+    def metrics_up_to(self, step: int) -> list[dict[str, Any]]:
+        """The lines that a checkpoint stands for. Step 0 has no checkpoint."""
+        return [line for line in self.metrics() if step and line["step"] <= step]
+
     def rewind_metrics(self, step: int) -> None:
         """Keeps the lines up to a checkpoint. Later ones are about to be run again, and are set aside."""
-        lines = self.metrics()
-        kept = [line for line in lines if step and line["step"] <= step]
-        if later := lines[len(kept) :]:
+        kept = self.metrics_up_to(step)
+        if later := self.metrics()[len(kept) :]:
             log.info("Lines after step %d have no checkpoint, and move to metrics.discarded.jsonl.", step)
             with (self.path / "metrics.discarded.jsonl").open("a", encoding="utf-8") as file:
                 file.writelines(json.dumps(line) + "\n" for line in later)

@@ -45,7 +45,7 @@ def train(config: Config, objects: Mapping[str, Any], started: float) -> Path:
         settings, identity = resuming.resolved(assembly), resuming.identity(assembly, data, objects.get("optimizer"))
         if resuming.is_finished(folder, settings, identity, len(batches)):
             log.info("This run is already finished, so nothing was changed. Change run_name to train again.")
-            return folder.path
+            return folder.location
         sinks = [NotebookSink(len(batches), len(assembly.devices))] if is_in_notebook() else []
         # In a list, so that the last to use the model can free it.
         models = [assembly.load()]
@@ -62,7 +62,7 @@ def train(config: Config, objects: Mapping[str, Any], started: float) -> Path:
             finishing.write_report(folder)
         finishing.add_answers(folder, assembly, data, models.pop, objects.get("metric", {}))
     wait_for_all("finished")
-    return folder.path
+    return folder.location
 
 
 def evaluate(

@@ -32,7 +32,7 @@ class Tuned:
     @functools.cached_property
     def step(self) -> int:
         assert self.folder
-        steps, path = checkpoints.saved_steps(self.folder.checkpoints), self.folder.path
+        steps, path = checkpoints.saved_steps(self.folder.checkpoints), self.folder.location
         if not steps:
             raise UserError(f"run={path} has no checkpoint. Train it with enable_checkpointing=true.")
         if self.asked_step not in (None, *steps):
@@ -45,7 +45,9 @@ class Tuned:
         config, step = self.assembly.config, self.step
         stored, found = self.folder.read_json("inputs.json"), resuming.base_identity(self.assembly)
         if different := resuming.differences(stored, found):
-            raise UserError(f"model={config.model} has changed since {self.folder.path} was trained on it:{different}")
+            raise UserError(
+                f"model={config.model} has changed since {self.folder.location} was trained on it:{different}"
+            )
         model = self.assembly.load()
         trained = nnx.state(model, model.trained_kind)
         checkpoints.restore(self.folder.checkpoints, step, {"model": trained})

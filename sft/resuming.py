@@ -73,7 +73,7 @@ def is_finished(folder: RunFolder, config: Config, now: dict[str, Any], steps: i
     """Whether there is nothing left to do. Refuses settings that would mix two runs in one folder."""
     if not folder.exists:
         if any(not path.name.startswith(".") for path in folder.path.glob("*")):
-            raise UserError(f"{folder.path} holds files but is not a run. Change run_name.")
+            raise UserError(f"{folder.location} holds files but is not a run. Change run_name.")
         return False
     settings = {key: value for key, value in flatten(config.model_dump(mode="json")).items() if key not in NEUTRAL_KEYS}
     changed = differences(folder.settings(), settings)
@@ -82,12 +82,12 @@ def is_finished(folder: RunFolder, config: Config, now: dict[str, Any], steps: i
         return False
     way_out = "\nChange run_name to start a new run, or change these back."
     if different := differences({"optimizer": "adamw"} | folder.read_json("inputs.json"), now):
-        raise UserError(f"{folder.path} holds a different run:{different}{way_out}")
+        raise UserError(f"{folder.location} holds a different run:{different}{way_out}")
     status = folder.read_json("summary.json").get("status")
     if status in FINISHED and not changed:
         return True
     if steps < done or (status in FINISHED and steps == done):
-        raise UserError(f"{folder.path} has already run {done} steps, with other settings:{changed}{way_out}")
+        raise UserError(f"{folder.location} has already run {done} steps, with other settings:{changed}{way_out}")
     if changed:
         log.warning("Continuing with changed settings:%s", changed)
     return False

@@ -41,7 +41,7 @@ class Run:
 
     @property
     def path(self) -> Path:
-        return self._folder.path
+        return self._folder.location
 
     @property
     def metrics(self) -> list[dict[str, Any]]:
@@ -166,6 +166,10 @@ def write_report(*runs: Run | str | os.PathLike[str], output: str | os.PathLike[
     if not runs:
         raise UserError("Give at least one run.")
     folders = [(run if isinstance(run, Run) else Run(run))._folder for run in runs]
+    if not output and not folders[1:] and folders[0].mirror:
+        folders[0].write(page.REPORT_FILE, page.report(folders))
+        folders[0].upload()
+        return folders[0].location / page.REPORT_FILE
     path = Path(output or (Path() if folders[1:] else folders[0].path) / page.REPORT_FILE).expanduser()
     path = path / page.REPORT_FILE if path.is_dir() else path
     if path.suffix.lower() not in (".html", ".htm"):

@@ -91,7 +91,12 @@ class Training:
                 trainer.eval_step = EvalStep(adapter, assembly.eval_layout, assembly.eval_shape)
 
     def _connect(self, model: Decoder, stack: contextlib.ExitStack, more_sinks: Sequence[Sink]) -> None:
-        config, assembly, folder, history = self._config, self._assembly, self._folder, self._folder.metrics()
+        config, assembly, folder, history = (
+            self._config,
+            self._assembly,
+            self._folder,
+            self._folder.metrics_up_to(self._first_step),
+        )
         wait_for_all("history read")
         sinks = list(more_sinks)
         if is_leader():
@@ -164,6 +169,8 @@ class Training:
         self._saved = step
         self._trainer.train_step.release()  # Makes room for the copy that is written in the background.
         with self._clock.part("checkpoints"):
+            if is_leader():
+                self._folder.upload()  # A checkpoint must never be ahead of its metrics.
             is_saved = self._checkpoints.save(step, self._state, self._logger.evals.get(step, {}).get("eval/avg_loss"))
         # A loss that was not finite has a message of its own, which says more.
         if not is_saved and not self._logger.not_finite:
@@ -189,7 +196,7 @@ class Training:
     def _kept(self) -> str:
         steps = checkpoints.saved_steps(self._folder.checkpoints)
         saved = f"the checkpoint of step {steps[-1]}, which the same command resumes" if steps else "no checkpoint"
-        return f" {self._folder.path} has the metrics so far, and {saved}."
+        return f" {self._folder.location} has the metrics so far, and {saved}."
 
     def _summarize(self, status: str) -> None:
         seconds, peak = self._clock.split(), memory.peak_memory()

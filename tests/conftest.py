@@ -77,6 +77,7 @@ def keys(model_folder, chats, eval_chats, tmp_path):
         "lr_schedule_type": "constant",
         "adam_weight_decay": 0.1,
         "enable_checkpointing": False,
+        "report_prompts": 0,
     }
 
 

@@ -207,7 +207,7 @@ class OutputKeys(Section):
     """Output"""
 
     base_output_directory: str = "runs"
-    """Holds the run folders."""
+    """Holds the run folders: a local or mounted folder, or a `gs://` URL."""
     run_name: str | None = None
     """The run's folder. Unset: made from the settings, so the same command finds it again."""
     enable_checkpointing: bool = True
@@ -271,8 +271,8 @@ class Config(OutputKeys, ShardingKeys, EvalKeys, OptimizerKeys, BatchKeys, DataK
             raise ValueError("lora.lora_weight_qtype needs lora.enable_lora=true: quantized weights cannot be trained.")
         if self.run_name in (".", "..") or "/" in (self.run_name or ""):
             raise ValueError(f"run_name={self.run_name} must be a plain name. Put folders in base_output_directory.")
-        if "://" in self.base_output_directory:
-            raise ValueError("base_output_directory must be a local or mounted folder, not a URL.")
+        if "://" in self.base_output_directory and not self.base_output_directory.startswith("gs://"):
+            raise ValueError("base_output_directory must be a local or mounted folder, or a gs:// URL.")
         if self.enable_rampup_batch_size:
             start, increment = self.per_device_batch_size_start, self.per_device_batch_size_increment
             stages = (self.per_device_batch_size - start) / increment

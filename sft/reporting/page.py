@@ -80,7 +80,7 @@ class Facts:
 
 def report(folders: Sequence[RunFolder]) -> str:
     names = [folder.path.name for folder in folders]
-    runs = [Facts.of(f, str(f.path) if names.count(f.path.name) > 1 else None) for f in folders]
+    runs = [Facts.of(f, str(f.location) if names.count(f.path.name) > 1 else None) for f in folders]
     charts = [chart(title, [(run.lines, key) for run in runs], is_loss) for title, key, is_loss in CHARTS]
     return render("page", runs, _figures(runs), list(filter(None, charts)), _settings(runs), _examples(runs))
 
@@ -88,7 +88,7 @@ def report(folders: Sequence[RunFolder]) -> str:
 def summary(folder: RunFolder) -> str:
     """The part of the report that suits a notebook cell."""
     run = Facts.of(folder)
-    return render("summary", run, loss_chart(run.lines), _examples([run]), folder.path / REPORT_FILE)
+    return render("summary", run, loss_chart(run.lines), _examples([run]), folder.location / REPORT_FILE)
 
 
 def _figures(runs: list[Facts]) -> Table:

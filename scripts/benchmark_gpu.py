@@ -1,0 +1,106 @@
+"""On one GPU: our bfloat16 losses against PyTorch's float32 ones, then gemma2-2b's speed beside a transformers loop.
+
+Weights and tokens are random, so nothing is downloaded. Needs a CUDA build of torch. Exits 1 if the losses differ.
+"""
+
+import argparse
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import transformers
+
+import sft
+from sft.config.presets import presets
+from sft.data.generated import synthetic_examples
+from sft.data.prepare import SYNTHETIC_TRAIN_ROWS
+
+PARITY_SHAPE = {"vocab_size": 4096, "hidden_size": 256, "intermediate_size": 512, "num_hidden_layers": 4}
+PARITY_SHAPE |= {"sliding_window": 100, "initializer_range": 0.06}
+TOLERANCES = {"learning/loss": 0.005, "learning/grad_norm": 0.03}
+LEARNING_RATE, WARM_UP_STEPS = 1e-4, 3
+
+
+def ours(folder: Path, **keys: Any) -> sft.Run:
+    """In a process of its own, which gives the card back when it ends."""
+    keys |= {"dataset_type": "synthetic", "enable_data_shuffling": False, "enable_checkpointing": False}
+    keys |= {"dtype": "bfloat16", "learning_rate": LEARNING_RATE, "lr_schedule_type": "constant"}
+    keys |= {"base_output_directory": folder.parent, "run_name": folder.name}
+    subprocess.run([sys.executable, "-m", "sft.train", *(f"{k}={v}" for k, v in keys.items())], check=True)
+    return sft.open_run(folder)
+
+
+def theirs(model: Any, rows: int, length: int, steps: int, in_bfloat16: bool) -> Iterator[dict[str, float]]:
+    """Float32 weights and fused AdamW, on the tokens that `dataset_type=synthetic` gives."""
+    examples = synthetic_examples("train", SYNTHETIC_TRAIN_ROWS, length, model.config.vocab_size, 0)
+    optimizer = torch.optim.AdamW(model.parameters(), LEARNING_RATE, weight_decay=0, fused=True)
+    for step in range(steps):
+        batch = np.stack([examples[step * rows + row][0] for row in range(rows)])
+        ids, started = torch.tensor(batch, dtype=torch.long, device=model.device), time.perf_counter()
+        with torch.autocast(model.device.type, torch.bfloat16, enabled=in_bfloat16):
+            loss = model(ids, labels=ids, use_cache=False).loss
+        loss.backward()
+        norm = torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+        yield {"learning/loss": loss.item(), "learning/grad_norm": norm.item(), "time": time.perf_counter() - started}
+
+
+def make_model(shape: dict[str, Any], attention: str, device: str) -> Any:
+    config = transformers.AutoConfig.for_model(**presets()["gemma2-2b"].hf_config | shape)
+    with torch.device(device):
+        return transformers.AutoModelForCausalLM.from_config(config, attn_implementation=attention, dtype=torch.float32)
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter)
+    parser.add_argument("--rows", type=int, default=1, help="rows in a batch")
+    parser.add_argument("--length", type=int, default=2048, help="tokens in a row")
+    parser.add_argument("--steps", type=int, default=13, help=f"of which the first {WARM_UP_STEPS} are not timed")
+    parser.add_argument("--cpu", action="store_true", help="try this script out with no GPU, on the small model")
+    options = parser.parse_args()
+    if not (options.cpu or torch.cuda.is_available()):
+        parser.error("torch finds no GPU. Install a CUDA build of it, or add --cpu.")
+    device, attention = ("cpu", "dot_product") if options.cpu else ("cuda", "flash")
+    os.environ.setdefault("CUDA_VISIBLE_DEVICES", "0")
+    os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", "0.95")
+
+    with tempfile.TemporaryDirectory() as temporary:
+        folder, small = Path(temporary), make_model(PARITY_SHAPE, "eager", "cpu")
+        small.save_pretrained(folder / "small")
+        sizes = {"per_device_batch_size": 2, "max_target_length": 256, "steps": 3}
+        found = ours(folder / "parity", model=folder / "small", attention=attention, **sizes).metrics
+        expected, agrees = list(theirs(small, 2, 256, 3, in_bfloat16=False)), True
+        for key, tolerance in TOLERANCES.items():
+            gap = max(abs(a[key] / b[key] - 1) for a, b in zip(found, expected, strict=True))
+            print(f"{key}: within {gap:.1e} of PyTorch's; {tolerance:.0e} is allowed")
+            agrees &= gap <= tolerance
+
+        sizes = {"per_device_batch_size": options.rows, "max_target_length": options.length, "steps": options.steps}
+        run = ours(folder / "speed", model=folder / "small" if options.cpu else "gemma2-2b", weights="random", **sizes)
+        lines, peak = run.metrics[WARM_UP_STEPS:], run.summary["peak_memory_bytes"]
+    # SDPA leaves out Gemma's soft cap on attention, but is the faster choice.
+    model = make_model(PARITY_SHAPE if options.cpu else {}, "sdpa", device)
+    steps = list(theirs(model, options.rows, options.length, options.steps, in_bfloat16=True))[WARM_UP_STEPS:]
+    busy_seconds = lines[0].get("perf/mfu", 0) * lines[0]["perf/step_time_seconds"]
+    print("| Trainer | Tokens/s | MFU | Peak GiB |\n|---|---|---|---|")
+    for name, times, memory in [
+        ("sft", [line["perf/step_time_seconds"] for line in lines], peak),
+        ("transformers", [step["time"] for step in steps], 0 if options.cpu else torch.cuda.max_memory_allocated()),
+    ]:
+        seconds = statistics.median(times)
+        speed, mfu = options.rows * options.length / seconds, f"{busy_seconds / seconds:.0%}" if busy_seconds else ""
+        print(f"| {name} | {speed:,.0f} | {mfu} | {f'{memory / 2**30:.1f}' if memory else ''} |")
+    return int(not agrees)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,28 @@
+import json
+
+import nbclient
+import nbformat
+import pytest
+
+from tests import tiny
+
+
+@pytest.mark.parametrize(
+    ("name", "family", "exported"),
+    [
+        ("quick_start", "llama", "quick-start-model/model.safetensors"),
+        ("gemma2_lora", "gemma2", "gemma2-adapter/adapter_model.safetensors"),
+    ],
+)
+def test_a_notebook_runs_and_shows_live_progress(model_folder, tmp_path, monkeypatch, name, family, exported):
+    monkeypatch.setenv("PYTHONPATH", str(tiny.ROOT))
+    monkeypatch.setenv("JAX_NUM_CPU_DEVICES", "1")
+    notebook = nbformat.read(tiny.ROOT / f"docs/{name}.ipynb", as_version=4)
+    (parameters,) = [cell for cell in notebook.cells if "parameters" in cell.metadata.get("tags", [])]
+    parameters.source += f"\nMODEL, STEPS, LENGTH = {str(model_folder(family))!r}, 3, 256"
+    nbclient.NotebookClient(notebook, timeout=600, resources={"metadata": {"path": tmp_path}}).execute()
+
+    shown = json.dumps([cell.get("outputs") for cell in notebook.cells])
+    for part in ('<progress value=\\"3\\" max=\\"3\\">', "<polyline", "<mark>", "Eval loss", "Reference"):
+        assert part in shown
+    assert (tmp_path / exported).is_file()
