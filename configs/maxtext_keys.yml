@@ -2,6 +2,8 @@
 advice:
   async_checkpointing: Checkpoints are always written in the background.
   chat_template: Put the template in a file and set chat_template_path.
+  compile_topology: It is a key of sft.plan.
+  compile_topology_num_slices: It is a key of sft.plan.
   dataset_path: Use train_file.
   enable_tensorboard: TensorBoard files are always written.
   grain_eval_files: Use eval_file.
@@ -33,7 +35,7 @@ others: >
   checkpoint_storage_device_host_concurrent_gb checkpoint_storage_target_data_file_size_bytes
   checkpoint_storage_use_ocdbt checkpoint_storage_use_zarr3 checkpoint_todelete_full_path checkpoint_todelete_subdir
   chunk_attn_window_size colocated_python_checkpointing colocated_python_data_input communication_overlapping_alpha
-  compile_topology compile_topology_num_slices compile_xla_flags compiled_trainstep_file compress_ratios
+  compile_xla_flags compiled_trainstep_file compress_ratios
   compressed_rope_max_timescale compute_axis_order constant_bound_config context context_parallel_attention_load_balance
   context_parallel_attention_load_balance_hoist_ids context_parallel_attention_load_balance_order
   context_parallel_load_balance context_parallel_reorder_strategy context_parallel_strategy context_sharding

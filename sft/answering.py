@@ -62,7 +62,8 @@ class Comparison:
             limit = f"report_max_new_tokens={self._config.report_max_new_tokens}"
             return {"notes": [f"No eval example has a prompt, and a supervised reply that ends within {limit}."]}
         decode, examples, notes = self._base.chat.decode, [], []
-        for (prompt, reference), *answers in zip(self._questions, *map(self._answers.get, SIDES), strict=False):  # type: ignore
+        before, after = (self._answers[side] for side in SIDES)
+        for (prompt, reference), *answers in zip(self._questions, before, after, strict=False):
             example: dict[str, Any] = {"prompt": decode(prompt), "reference": decode(reference)}
             for side, (reply, stopped) in zip(SIDES, answers, strict=True):
                 is_match = stopped and decode(reply).strip() == example["reference"].strip()

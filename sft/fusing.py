@@ -31,6 +31,8 @@ def choose_kernel(config: Config, spec: ModelSpec, dtype: str, device: Any) -> t
         obstacle = f"there is no fused kernel for {device.platform}"
     elif device.platform == "gpu" and dtype != "bfloat16":
         obstacle = "the GPU kernel needs dtype=bfloat16"
+    elif device.platform == "gpu" and str(device.compute_capability).startswith(("6.", "7.")):
+        obstacle = f"the GPU kernel needs compute capability 8.0, which {device.device_kind} lacks"
     elif device.platform == "gpu":
         obstacle = next(filter(None, (try_out(layer.attention, Kernel("gpu", True)) for layer in spec.layers)), None)
     return Kernel(device.platform, is_fused=obstacle is None), obstacle

@@ -5,9 +5,11 @@ import errno
 import json
 import os
 import pty
+import random
 import shutil
 import signal
 import termios
+import time
 
 import numpy as np
 import orbax.checkpoint as ocp
@@ -82,6 +84,26 @@ def test_a_killed_run_resumes_and_a_terminal_shows_a_bar(finetune, keys):
             process.kill()
         os.close(reader)
         assert b" left" in shown and b"%|" in shown
+    assert learning(finetune(4, **settings)) == learning(whole)
+    assert_tensorboard_equals_metrics(opened(keys))
+
+
+@pytest.mark.exhaustive
+def test_twenty_kills_at_random_moments_change_no_loss(finetune, keys):
+    settings = keys | EPOCHS | {"steps": 400, "checkpoint_period": 5, "per_device_batch_size": 1}
+    whole, draw, in_mid_save = finetune(4, **settings | {"run_name": "whole"}), random.Random(0), 0
+    folder = RunFolder(whole.path.with_name("run"))
+    for kill, lines in enumerate(sorted(draw.sample(range(5, len(whole.metrics) - 60), 20))):
+        with tiny.start("train", settings) as process:
+            next(line for line in process.stderr if "tokens/s" in line)
+            while len(folder.metrics()) < lines or (kill % 2 and not any(folder.checkpoints.glob("*tmp*"))):
+                assert process.poll() is None
+                time.sleep(0.001)
+            time.sleep(draw.uniform(0, 0.03))
+            process.kill()
+        in_mid_save += any(folder.checkpoints.glob("*tmp*"))
+    print(f"{in_mid_save} kills left a save half done")
+    assert in_mid_save >= 5
     assert learning(finetune(4, **settings)) == learning(whole)
     assert_tensorboard_equals_metrics(opened(keys))
 

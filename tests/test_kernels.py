@@ -2,6 +2,7 @@
 
 import dataclasses
 import io
+import types
 
 import jax
 import jax.numpy as jnp
@@ -107,6 +108,17 @@ def test_a_gpu_kernel_is_used_only_if_it_passes_a_trial(monkeypatch):
     assert "does not compile here" in fusing.try_out(spec, Kernel("gpu", True))
     monkeypatch.setattr(Kernel, "run", lambda self, *arguments: 0.9 * self.run_portable(*arguments))
     assert "wrong values" in fusing.try_out(dataclasses.replace(spec, window=9), emulated)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "capability", "obstacle"),
+    [("float32", "9.0", "dtype=bfloat16"), ("bfloat16", "7.5", "capability 8.0"), ("bfloat16", "9.0", "not compile")],
+)
+def test_a_gpu_that_cannot_run_the_kernel_falls_back(dtype, capability, obstacle):
+    device = types.SimpleNamespace(platform="gpu", compute_capability=capability, device_kind="a card")
+    spec = read_architecture(presets()["smollm2-135m"].hf_config, "")[1]
+    kernel, found = fusing.choose_kernel(load_config({"model": "a/b"}), spec, dtype, device)
+    assert not kernel.is_fused and obstacle in found
 
 
 def test_a_fallback_says_why_and_flash_refuses_it(logs):

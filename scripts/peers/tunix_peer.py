@@ -1,6 +1,6 @@
 """Tunix as it comes: its own Llama, its default loss and its `PeftTrainer`, on rows padded to one length."""
 
-from typing import Any
+from typing import Any, cast
 
 import jax.numpy as jnp
 import numpy as np
@@ -48,10 +48,11 @@ def make_batch(chats: list[Any], tokenizer: Any) -> dict[str, Any]:
 
 def main() -> None:
     arguments = common.read_arguments()
-    model, tokenizer = load(arguments.model), transformers.AutoTokenizer.from_pretrained(arguments.model)
+    model: Any = load(arguments.model)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(arguments.model)
     if arguments.method == "lora":
         provider = qwix.LoraProvider(module_path=".*_proj", rank=common.LORA_RANK, alpha=2 * common.LORA_RANK)
-        model = qwix.apply_lora_to_model(model, provider, **model.get_model_input(), rngs=nnx.Rngs(0))
+        model = cast(Any, qwix.apply_lora_to_model(model, provider, **model.get_model_input(), rngs=nnx.Rngs(0)))
     chats, rows = common.read_chats(arguments.train_file), arguments.rows
     batches = [make_batch(chats[i * rows : (i + 1) * rows], tokenizer) for i in range(arguments.steps)]
     tokens = [int(batch["attention_mask"][:, -1].sum()) for batch in batches]

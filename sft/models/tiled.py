@@ -56,7 +56,7 @@ def tiled_attention(
     tiles, size = q.shape[:2]
     # The query heads that share a key head become more rows of one matrix product.
     q = q.swapaxes(1, 2).reshape(tiles, kv_heads, -1, q.shape[-1])
-    first, last = spans(tiles_in_sight(*(_by_row(places, batch) for places in (queries, keys)), spec))
+    first, last = spans(tiles_in_sight(queries, keys, batch, spec))
     offsets = jnp.arange(batch)[:, None] * (len(k) // batch)
     ranges = (first + offsets).reshape(-1), (last + offsets).reshape(-1)
     queries = Places(*(jnp.tile(x, (1, heads // kv_heads)) for x in queries))
@@ -64,10 +64,13 @@ def tiled_attention(
     return y.reshape(tiles, heads, size, -1).swapaxes(1, 2).reshape(batch, -1, heads, y.shape[-1])[:, :length]
 
 
-def tiles_in_sight(queries: Places, keys: Places, spec: AttentionSpec) -> Bool[Array, "batch query_tiles key_tiles"]:
-    """False where no query of a tile sees any key of another. The places are [batch, tiles, tile]."""
+def tiles_in_sight(
+    queries: Places, keys: Places, batch: int, spec: AttentionSpec
+) -> Bool[Array, "batch query_tiles key_tiles"]:
+    """False where no query of a tile sees any key of another. The places are [tiles of all rows, tile]."""
 
     def extremes(places: Places, new_axis: int) -> tuple[Places, Places]:
+        places = Places(*(x.reshape(batch, -1, x.shape[-1]) for x in places))
         real = places.segment != 0
         least = Places(*(jnp.expand_dims(x.min(axis=2, where=real, initial=2**30), new_axis) for x in places))
         return least, Places(*(jnp.expand_dims(x.max(axis=2, where=real, initial=-1), new_axis) for x in places))
@@ -89,10 +92,6 @@ def sees(queries: Places, keys: Places, spec: AttentionSpec) -> Array:
     """For places that broadcast against each other."""
     visible = (queries.order >= keys.order) & (queries.segment == keys.segment) & (queries.segment != 0)
     return visible if spec.window is None else visible & (queries.position - keys.position < spec.window)
-
-
-def _by_row(places: Places, batch: int) -> Places:
-    return Places(*(x.reshape(batch, -1, x.shape[-1]) for x in places))
 
 
 def _scores(q_t: Array, k: Array, queries: Places, keys: Places, spec: AttentionSpec) -> tuple[Array, Array]:

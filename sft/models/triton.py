@@ -52,8 +52,8 @@ def _attend(q: Array, k: Array, v: Array, queries: Places, keys: Places, spec: A
 
 
 def _forward(q: Array, k: Array, v: Array, queries: Places, keys: Places, spec: AttentionSpec, interpret: bool) -> Any:
-    tiled = jax.tree.map(lambda x: x.reshape(len(q), -1, _tile(q)), (queries, keys))
-    in_sight = tiles_in_sight(*tiled, spec)
+    query_tiles, key_tiles = jax.tree.map(lambda x: x.reshape(-1, _tile(q)), (queries, keys))
+    in_sight = tiles_in_sight(query_tiles, key_tiles, len(q), spec)
     shapes = [((*q.shape[:3], v.shape[-1]), v.dtype), (q.shape[:3], jnp.float32)]
     outputs = _launch(_values, (q, queries), (k, v, keys), in_sight, shapes, spec, interpret)
     y, normalizer = (checkpoint_name(x, SAVED_NAME) for x in outputs)
@@ -91,7 +91,8 @@ def _launch(
             def load_and_step(j: Array, sums: Any) -> Any:
                 return step(jax.tree.map(lambda ref: ref[pl.ds(j * tile, tile)], other), sums)
 
-            return jax.lax.fori_loop(*(ref[pl.program_id(0)] for ref in span), load_and_step, start)
+            first, last = (ref[pl.program_id(0)] for ref in span)
+            return jax.lax.fori_loop(first, last, load_and_step, start)
 
         found = kernel(jax.tree.map(lambda ref: ref[...], own), loop, [ref.shape for ref in results], spec)
         for ref, value in zip(results, found, strict=True):

@@ -44,7 +44,7 @@ class Layout:
         return math.prod(self.mesh.shape[axis] for axis in _rule(name, self.rules))
 
 
-def logical_axes(variable: nnx.Variable) -> Names:
+def logical_axes(variable: nnx.Variable) -> Sequence[str | None]:
     return variable.get_metadata().get("out_sharding") or (None,) * variable.ndim
 
 
