@@ -14,11 +14,12 @@ import numpy as np
 from sft.data.prepare import Split
 from sft.loading import GENERATION_BATCH, Tuned
 from sft.models.decoder import Decoder
+from sft.objects import Metric
 from sft.sampling import Sampling, generate_tokens
 
 log = logging.getLogger(__name__)
 
-Metrics = Mapping[str, Callable[[str, str], float]]
+Metrics = Mapping[str, Metric]
 SIDES = ("before", "after")
 # An answer may be this much longer than the longest reference, so that it is not cut off for being a little wordy.
 SLACK_TOKENS = 32
@@ -78,9 +79,9 @@ class Comparison:
                 for example, side in itertools.product(examples, SIDES):
                     example[side][name] = float(metric(example[side]["text"], example["reference"]))
                 names.append(name)
-            except Exception as error:  # The user's own code, which must not cost them the answers.
-                log.exception("The metric %s failed.", name)
+            except Exception as error:  # The user's own code must not cost them the answers.
                 notes.append(f"The metric {name} failed: {error!r}")
+                log.warning("%s", notes[-1], exc_info=True)
         scores = {
             name: {side: statistics.fmean(example[side][name] for example in examples) for side in SIDES}
             for name in (names if examples else [])

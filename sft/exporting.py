@@ -130,7 +130,7 @@ def _write_companions(tuned: Tuned, folder: Path, merge: bool) -> None:
     assert tuned.folder
     config = tuned.assembly.config
     if tuned.folder.tokenizer.exists():
-        tuned.chat.tokenizer.save_pretrained(folder)
+        writing.write_tokenizer(folder, tuned.chat.tokenizer)
         writing.write_json(folder / "generation_config.json", tuned.generation_config())
     else:
         log.warning("The run had no tokenizer, so the export has none.")

@@ -22,8 +22,8 @@ def write_report(folder: RunFolder) -> None:
     try:
         if is_leader():
             folder.write(page.REPORT_FILE, page.report([folder]))
-    except Exception:
-        log.exception("The report could not be written. The run is unharmed, and sft.report can try again.")
+    except Exception as error:  # noqa: BLE001 (it must not hide how the run ended)
+        log.warning("The report could not be written, and sft.report can try again: %r", error)
 
 
 def add_answers(

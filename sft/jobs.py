@@ -4,6 +4,7 @@ import contextlib
 import errno
 import importlib.util
 import logging
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -27,6 +28,8 @@ from sft.sharding.hosts import is_leader, wait_for_all
 
 log = logging.getLogger(__name__)
 
+FEW_UPDATES = 20
+
 
 def train(config: Config, objects: Mapping[str, Any], started: float) -> Path:
     """`objects` holds what was given from Python: data, an `optimizer`, and a `metric` for each name."""
@@ -39,6 +42,16 @@ def train(config: Config, objects: Mapping[str, Any], started: float) -> Path:
         log.warning("eval_interval=-1, so the eval data is not used.")
     assembly = assembly.with_files()
     batches = train_batches(data.train, config, len(assembly.devices))
+    if not config.steps and len(batches) < FEW_UPDATES:
+        epochs = math.ceil(
+            FEW_UPDATES * assembly.train_rows * config.gradient_accumulation_steps / len(data.train.rows)
+        )
+        log.warning(
+            "The data makes only %d update(s), which teach a model little. num_epoch=%d makes %d or more.",
+            len(batches),
+            epochs,
+            FEW_UPDATES,
+        )
     folder = RunFolder.of(config)
     lock = folder.locked() if is_leader() else contextlib.nullcontext()
     with lock, _explain_full_disk(folder), _compilation_cache(config):

@@ -4,7 +4,7 @@ import gc
 import os
 import time
 import traceback
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, overload
 
@@ -13,17 +13,14 @@ from sft.config.load import flatten
 from sft.config.schema import ShardingKeys
 from sft.errors import UserError
 from sft.folder import RunFolder
+from sft.objects import FROM_PYTHON, Metric, check_optimizer, named_metrics, take_objects
 from sft.reporting import page
 
 if TYPE_CHECKING:
     from sft.previewing import Preview
 
-FROM_PYTHON = "<given from Python>"
 SAMPLING_KEYS = {"max_new_tokens": int, "temperature": float, "top_p": float, "seed": int}
 EVAL_SOURCE_KEYS = ("eval_file", "hf_eval_split", "eval_holdout_fraction")
-SCHEDULE_KEYS = ("learning_rate", "lr_schedule_type", "warmup_steps_fraction", "wsd_decay_steps_fraction")
-
-Metric = Callable[[str, str], float]
 
 
 class Run:
@@ -185,20 +182,20 @@ def write_report(*runs: Run | str | os.PathLike[str], output: str | os.PathLike[
 
 def train(keys: Mapping[str, Any], started: float, optimizer: Any = None, metric: Any = None) -> Run:
     """Start-up counts from `started`, a `time.perf_counter()`."""
-    keys, objects = _take_objects(keys)
+    keys, objects = take_objects(keys)
     if optimizer is not None:
-        _check_optimizer(optimizer, keys)
+        check_optimizer(optimizer, keys)
         keys, objects["optimizer"] = {"gradient_clipping_threshold": 0} | keys, optimizer
     config = load_config(keys)
     if metric is not None:
-        objects["metric"] = _named_metrics(metric, config)
+        objects["metric"] = named_metrics(metric, config)
     from sft import jobs
 
     return Run(jobs.train(config, objects, started))
 
 
 def preview(keys: Mapping[str, Any], examples: int, *, log: bool) -> "Preview":
-    keys, objects = _take_objects(keys)
+    keys, objects = take_objects(keys)
     config = load_config(keys)
     if config.dataset_type == "synthetic":
         raise UserError("dataset_type=synthetic is random tokens, with no text to show. Set train_file instead.")
@@ -212,7 +209,7 @@ def preview(keys: Mapping[str, Any], examples: int, *, log: bool) -> "Preview":
 
 
 def evaluate(folder: RunFolder | None, step: int | None, keys: Mapping[str, Any]) -> dict[str, float]:
-    keys, objects = _take_objects(keys)
+    keys, objects = take_objects(keys)
     config = _settings(folder, keys)
     if not (config.has_eval_data or config.dataset_type == "synthetic" or (folder and config.is_demo)):
         raise UserError("There is nothing to evaluate on. Set eval_file.")
@@ -243,10 +240,12 @@ def plan(keys: Mapping[str, Any], topology_name: str | None, slices: int) -> dic
         keys.setdefault("dataset_type", "synthetic")  # Not the demo, whose recipe has short rows.
     # Eval is planned too, unless it is switched off.
     config = load_config({"eval_interval": 1} | keys if keys.get("dataset_type") == "synthetic" else keys)
-    from sft import planning
     from sft.sharding.topology import Topology
 
-    return planning.plan(config, Topology.named(topology_name, slices) if topology_name else None)
+    topology = Topology.named(topology_name, slices) if topology_name else None
+    from sft import planning
+
+    return planning.plan(config, topology)
 
 
 def _settings(folder: RunFolder | None, keys: Mapping[str, Any]) -> Config:
@@ -270,31 +269,3 @@ def _settings(folder: RunFolder | None, keys: Mapping[str, Any]) -> Config:
     if folder.tokenizer.exists():
         stored |= {"tokenizer_path": str(folder.tokenizer), "chat_template_path": None}
     return load_config(stored | keys)
-
-
-def _take_objects(keys: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
-    """Separates data given as Python objects from the settings, which must be plain values."""
-    objects = {
-        key: keys[key] for key in ("train_file", "eval_file") if not isinstance(keys.get(key), str | os.PathLike | None)
-    }
-    return dict(keys) | dict.fromkeys(objects, FROM_PYTHON), objects
-
-
-def _check_optimizer(optimizer: Any, keys: Mapping[str, Any]) -> None:
-    if not (callable(optimizer) or (hasattr(optimizer, "init") and hasattr(optimizer, "update"))):
-        raise UserError(f"optimizer={optimizer!r}: give an optax transformation, such as optax.sgd(0.1).")
-    unused = ("adam_",) if callable(optimizer) else ("adam_", *SCHEDULE_KEYS)
-    if ignored := [key for key in keys if key.startswith(unused)]:
-        raise UserError(f"{ignored[0]} has no effect on an optimizer of your own. Set it there, and leave the key out.")
-
-
-def _named_metrics(metric: Any, config: Config) -> dict[str, Metric]:
-    name = getattr(metric, "__name__", "")
-    metrics = dict(metric) if isinstance(metric, Mapping) else {name if name.isidentifier() else "metric": metric}
-    if not all(map(callable, metrics.values())):
-        raise UserError("metric must be a function of an answer and its reference, or a dict of such functions.")
-    if taken := metrics.keys() & {"text", "exact_match", "stopped_by_itself"}:
-        raise UserError(f'The metric name {taken.pop()} is taken. Give it another, as in metric={{"mine": function}}.')
-    if not (config.report_prompts and (config.has_eval_data or config.is_demo)):
-        raise UserError("metric scores answers to eval prompts. Set eval_file, and leave report_prompts above 0.")
-    return metrics

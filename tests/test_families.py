@@ -147,3 +147,14 @@ def test_sampling_draws_from_the_distribution_that_transformers_would():
     drawn = np.bincount(sampling.pick(jax.numpy.tile(logits, (20_000, 1)), jax.random.key(0), 0.7, 0.8), minlength=12)
     np.testing.assert_array_equal(drawn > 0, expected > 0)
     np.testing.assert_allclose(drawn / 20_000, expected, atol=0.015)
+
+
+def test_an_exported_tokenizer_avoids_the_spellings_that_transformers_4_rejects(tmp_path):
+    tokenizer = tiny.make_tokenizer()
+    tokenizer.add_special_tokens({"extra_special_tokens": ["<|turn|>"]})
+    writing.write_tokenizer(tmp_path, tokenizer)
+    text = (tmp_path / "tokenizer_config.json").read_text()
+    assert "extra_special_tokens" not in text and "TokenizersBackend" not in text
+    loaded, turns = transformers.AutoTokenizer.from_pretrained(tmp_path), tiny.conversations(1, seed=0)[0]["messages"]
+    assert loaded.all_special_tokens == tokenizer.all_special_tokens
+    assert loaded.apply_chat_template(turns) == tokenizer.apply_chat_template(turns)

@@ -6,6 +6,7 @@ import pytest
 import torch
 from flax import nnx
 
+from sft.adapters import steps
 from sft.assembly import Assembly
 from sft.config import load_config
 from tests import reference, tiny
@@ -104,3 +105,21 @@ def test_a_ramp_up_takes_the_next_rows_in_growing_batches(finetune, keys, chats,
 def test_an_epoch_ends_with_a_short_batch(finetune, keys, chats, eval_chats):
     run = finetune(per_device_batch_size=10, steps=None)
     reference.assert_matches(run, reference.full(keys["model"], chats, eval_chats, (10, 10, 4)))
+
+
+@pytest.mark.parametrize(("family", "microbatches"), [("gemma2", 1), ("qwen3_moe", 1), ("llama", 2)])
+def test_handing_buffers_to_the_next_step_changes_no_number(
+    finetune, model_folder, chats, eval_chats, monkeypatch, family, microbatches
+):
+    call, handed = steps.TrainStep.__call__, []
+
+    def watched(self, tokens):
+        handed.extend(self._spent or [])
+        return call(self, tokens)
+
+    monkeypatch.setattr(steps, "RECYCLED_SIZE", 256)
+    monkeypatch.setattr(steps.TrainStep, "__call__", watched)
+    batch = {"per_device_batch_size": 4 / microbatches, "gradient_accumulation_steps": microbatches}
+    run = finetune(model=model_folder(family), **batch)
+    reference.assert_matches(run, reference.full(model_folder(family), chats, eval_chats))
+    assert handed and all(array.is_deleted() for array in handed)

@@ -104,3 +104,8 @@ def test_a_second_run_gives_the_same_and_no_run_keeps_memory_even_in_its_traceba
     # One embedding table is 48 KiB.
     assert held() - before < 4096 and kept.tb
     assert "interrupted" in (first.path.with_name("run") / "report.html").read_text()
+
+
+def test_too_few_updates_are_warned_of_with_the_epochs_that_would_do(finetune, logs):
+    finetune(steps=None, eval_interval=-1)
+    assert "only 6 update(s)" in logs.text and "num_epoch=4 makes 20 or more" in logs.text

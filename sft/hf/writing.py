@@ -50,6 +50,17 @@ def write_json(path: Path, content: dict[str, Any]) -> None:
     path.write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")
 
 
+def write_tokenizer(folder: Path, tokenizer: Any) -> None:
+    """In the spelling that transformers 4 reads too, since serving stacks lag behind."""
+    tokenizer.save_pretrained(folder)
+    config = json.loads((path := folder / "tokenizer_config.json").read_bytes())
+    if isinstance(config.get("extra_special_tokens"), list):
+        config["additional_special_tokens"] = config.pop("extra_special_tokens")
+    if config.get("tokenizer_class") == "TokenizersBackend":
+        config["tokenizer_class"] = "PreTrainedTokenizerFast"
+    write_json(path, config)
+
+
 def write_tensors(path: Path, tensors: dict[str, np.ndarray]) -> None:
     # safetensors writes an array's memory as it lies, so a transposed view would be scrambled.
     save_file({name: np.ascontiguousarray(x) for name, x in tensors.items()}, path, metadata={"format": "pt"})

@@ -6,6 +6,7 @@ cannot be differentiated, so the backward pass is written out.
 """
 
 import functools
+import math
 from typing import Any, NamedTuple
 
 import jax
@@ -30,7 +31,9 @@ class Places(NamedTuple):
 
 def tile_size(platform: str, length: int) -> int:
     # An accelerator wants few turns of the loop. A CPU gains more from tiles that follow short examples closely.
-    return 1024 if platform != "cpu" else 32 if length <= 512 else 64 if length <= 1024 else 256
+    if platform != "cpu":
+        return 1024
+    return next(tile for longest, tile in [(128, 128), (512, 32), (1024, 64), (math.inf, 256)] if length <= longest)
 
 
 def tiled_attention(
