@@ -96,7 +96,7 @@ class Run:
         if weight_dtype not in (None, "float32", "bfloat16", "float16"):
             raise UserError(f"weight_dtype={weight_dtype}: expected float32, bfloat16 or float16.")
         # The comparison is made in float32, where a wrong merge cannot hide in rounding.
-        config = _settings(self._folder, keys | {"dtype": "float32"})
+        config = _settings(self._folder, keys | {"dtype": "float32", "attention": "dot_product"})
         from sft import jobs
 
         output = Path(path).expanduser()
@@ -137,11 +137,8 @@ def finetune(
         Interrupted: The cell was interrupted. The finished steps are saved.
     """
     started = time.perf_counter()
-    lora = {"enable_lora": lora} if isinstance(lora, bool) else lora
-    named = {"model": model, "train_file": train_file, "eval_file": eval_file, "lora": lora}
     try:
-        keys = {key: value for key, value in named.items() if value is not None} | keys
-        return train(keys, started, optimizer, metric)
+        return train(_as_keys(model, train_file, eval_file, lora) | keys, started, optimizer, metric)
     except (KeyboardInterrupt, RuntimeError) as error:
         # A notebook keeps its last traceback, whose frames would hold the model while the next call loads another.
         traceback.clear_frames(error.__traceback__)
@@ -150,9 +147,17 @@ def finetune(
         gc.collect()
 
 
-def preview_data(model: str | os.PathLike[str], train_file: Any = None, *, examples: int = 3, **keys: Any) -> "Preview":
-    """What `finetune` would train on, given the same arguments. Loads no weights, and displays the first `examples`."""
-    return preview({"model": model, "train_file": train_file} | keys, examples, log=False)
+def preview_data(
+    model: str | os.PathLike[str] | None = None,
+    train_file: Any = None,
+    eval_file: Any = None,
+    *,
+    lora: bool | Mapping[str, Any] | None = None,
+    examples: int = 3,
+    **keys: Any,
+) -> "Preview":
+    """What `finetune` would train on, given the same keys. Loads no weights, and displays the first `examples`."""
+    return preview(_as_keys(model, train_file, eval_file, lora) | keys, examples, log=False)
 
 
 def write_report(*runs: Run | str | os.PathLike[str], output: str | os.PathLike[str] | None = None) -> Path:
@@ -228,7 +233,7 @@ def replies(
     step: int | None,
     keys: Mapping[str, Any],
 ) -> Iterator[tuple[int, str]]:
-    config = _settings(folder, keys)
+    config = _settings(folder, {**keys, "attention": "dot_product"})  # The fused kernels take no cache.
     from sft import jobs
 
     return jobs.generate(config, folder, step, prompts, sampling)
@@ -248,6 +253,12 @@ def plan(keys: Mapping[str, Any], topology_name: str | None, slices: int) -> dic
     return planning.plan(config, topology)
 
 
+def _as_keys(model: Any, train_file: Any, eval_file: Any, lora: Any) -> dict[str, Any]:
+    lora = {"enable_lora": lora} if isinstance(lora, bool) else lora
+    named = {"model": model, "train_file": train_file, "eval_file": eval_file, "lora": lora}
+    return {key: value for key, value in named.items() if value is not None}
+
+
 def _settings(folder: RunFolder | None, keys: Mapping[str, Any]) -> Config:
     """`keys`, on top of what a run stored if there is one."""
     if folder is None:
@@ -263,6 +274,7 @@ def _settings(folder: RunFolder | None, keys: Mapping[str, Any]) -> Config:
     stored |= {
         "per_device_batch_size": max(1, int(stored["per_device_batch_size"])),
         "enable_rampup_batch_size": False,
+        "attention": stored["attention"].replace("flash", "autoselected"),
     }
     if (stored["eval_per_device_batch_size"] or 1) % 1:
         stored["eval_per_device_batch_size"] = 1

@@ -81,9 +81,15 @@ def test_a_kernel_gives_the_plain_formulas_values_and_gradients(platform, rows, 
 
 
 @pytest.mark.parametrize("platform", ["tpu", "gpu"])
-def test_training_through_a_kernel_matches_pytorch(finetune, model_folder, chats, eval_chats, monkeypatch, platform):
-    monkeypatch.setattr(Assembly, "kernel", (Kernel(platform, True, interpret=True), None))
-    run = finetune(model=model_folder("gemma2"), max_target_length=128, attention="flash")
+def test_training_through_a_kernel_matches_pytorch_and_the_run_opens_without_it(
+    finetune, model_folder, chats, eval_chats, monkeypatch, platform
+):
+    with monkeypatch.context() as patch:
+        patch.setattr(Assembly, "kernel", (Kernel(platform, True, interpret=True), None))
+        run = finetune(
+            model=model_folder("gemma2"), max_target_length=128, attention="flash", enable_checkpointing=True
+        )
+    assert run.evaluate()["eval/avg_loss"] == pytest.approx(run.metrics[-1]["eval/avg_loss"], rel=1e-5)
     reference.assert_matches(run, reference.full(model_folder("gemma2"), chats, eval_chats))
 
 

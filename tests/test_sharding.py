@@ -179,6 +179,7 @@ def test_only_a_job_of_several_hosts_looks_for_peers(monkeypatch, environment, j
 
 def test_two_processes_match_pytorch_stop_together_and_resume(keys, chats, eval_chats):
     keys |= {"per_device_batch_size": 1, "enable_checkpointing": True, "dcn_data_parallelism": 2, "num_processes": 2}
+    keys |= {"report_prompts": 2, "report_max_new_tokens": 12}
     folder = RunFolder(keys["base_output_directory"] / "run")
 
     def run_job(steps, stop_early):
@@ -200,6 +201,7 @@ def test_two_processes_match_pytorch_stop_together_and_resume(keys, chats, eval_
     leader, follower = run_job(2, stop_early=False)
     assert (leader[2], follower[2]) == (0, 0), (leader, follower)
     assert "step 2/2" in leader[1] and "step 2/2" not in follower[1] and "Results" not in follower[0]
+    assert len(folder.read_json("answers.json")["examples"]) == 2
     leader, follower = run_job(100_000, stop_early=True)
     assert (leader[2], follower[2]) == (128 + signal.SIGTERM,) * 2, (leader, follower)
     run, expected = sft.open_run(folder.path), reference.full(keys["model"], chats, eval_chats)
