@@ -13,7 +13,9 @@ COMMANDS = ("preview", "plan", "train", "evaluate", "report", "generate", "expor
 def main(arguments: Sequence[str] | None = None) -> int:
     name, *rest = (sys.argv[1:] if arguments is None else arguments) or ["--help"]
     if name in COMMANDS:
-        return importlib.import_module(f"sft.{name}").main(rest)
+        if arguments is None:
+            del sys.argv[1]
+        return importlib.import_module(f"sft.{name}").main(None if arguments is None else rest)
     if name == "--version":
         print(f"sft-jax {sft.__version__}")
     elif name in ("--help", "-h", "help"):

@@ -32,7 +32,10 @@ def run_command(
     list_keys: bool = True,
 ) -> int:
     """Calls `command` with the keys of the command line, and returns the exit code."""
-    arguments = sys.argv[1:] if arguments is None else arguments
+    if arguments is None:
+        arguments = sys.argv[1:]
+        # The process is ours alone and needs no PyTorch, which takes seconds and hundreds of MiB to import.
+        os.environ.setdefault("USE_TORCH", "0")
     if {"--help", "-h"} & set(arguments):
         print(usage, *(_key_help() if list_keys else ()), sep="\n")
         return 0

@@ -22,6 +22,7 @@ from sft.folder import RunFolder
 from sft.loading import Prompt, Tuned
 from sft.metrics.clock import StepClock
 from sft.notebook import NotebookSink, is_in_notebook
+from sft.process import torch_hidden
 from sft.reporting.page import REPORT_FILE
 from sft.sampling import Sampling
 from sft.sharding.hosts import is_leader, wait_for_all
@@ -66,7 +67,8 @@ def train(config: Config, objects: Mapping[str, Any], started: float) -> Path:
         if is_leader():
             _start_folder(folder, settings, identity, data)
 
-        from sft.training import Training  # Tunix takes seconds to import.
+        with torch_hidden():
+            from sft.training import Training  # Tunix takes seconds to import.
 
         try:
             with contextlib.closing(StepClock(origin=started)) as clock:
@@ -88,7 +90,8 @@ def evaluate(
     with _compilation_cache(config):
         model = tuned.load()
 
-        from sft.training import evaluate_once
+        with torch_hidden():
+            from sft.training import evaluate_once
 
         return evaluate_once(tuned.assembly, model, data.eval)
 

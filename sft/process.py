@@ -1,8 +1,11 @@
-"""How a run meets the machine: signals, and compiler options."""
+"""How a run meets the machine: signals, compiler options, and imports."""
 
+import contextlib
 import os
 import signal
+import sys
 import threading
+from collections.abc import Iterator
 from types import FrameType
 from typing import Any
 
@@ -41,3 +44,16 @@ def compiler_options(platform_name: str) -> dict[str, Any]:
         # That scheduler starts independent collectives side by side, which can deadlock simulated devices.
         "xla_cpu_enable_concurrency_optimized_scheduler": False,
     }
+
+
+@contextlib.contextmanager
+def torch_hidden() -> Iterator[None]:
+    """With `USE_TORCH=0`, keeps transformers and tensorboardX from importing an installed PyTorch along with them."""
+    if os.environ.get("USE_TORCH") != "0" or "torch" in sys.modules:
+        yield
+        return
+    sys.modules["torch"] = None  # type: ignore (Python's way to mark a module as absent)
+    try:
+        yield
+    finally:
+        del sys.modules["torch"]

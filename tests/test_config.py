@@ -80,6 +80,13 @@ def test_a_typo_and_a_preview_load_no_jax_and_need_no_unicode_locale(model_folde
     assert result.returncode == 0, result.stderr
 
 
+def test_a_command_trains_without_importing_an_installed_torch(keys):
+    code = "import sys, sft.train; assert sft.train.main() == 0 and 'torch' not in sys.modules"
+    command = [sys.executable, "-c", code, *tiny.arguments(keys | {"steps": 1, "report_prompts": 1})]
+    result = subprocess.run(command, cwd=tiny.ROOT, env=os.environ | {"JAX_NUM_CPU_DEVICES": "1"}, capture_output=True)
+    assert result.returncode == 0 and b"no answers" not in result.stderr, result.stderr
+
+
 def test_the_cosine_schedule_is_that_of_transformers_ending_on_the_last_step():
     ours = learning_rate_schedule(load("model=a/b", "learning_rate=1", "warmup_steps_fraction=0.2"), 20)
     optimizer = torch.optim.SGD([torch.zeros(1)], lr=1)

@@ -9,6 +9,7 @@ from sft.config import Config
 from sft.config.presets import presets
 from sft.errors import UserError
 from sft.hf.hub import Repository
+from sft.process import torch_hidden
 
 log = logging.getLogger(__name__)
 
@@ -22,7 +23,8 @@ def load_tokenizer(config: Config) -> Any:
     if not any(map(repository.file, ("tokenizer.json", "tokenizer.model", "vocab.json"))):
         raise UserError(f"{repository.setting} has no tokenizer files. Set tokenizer_path to a Hub id or a folder.")
 
-    from transformers import AutoTokenizer  # Takes seconds, so the checks above come first.
+    with torch_hidden():
+        from transformers import AutoTokenizer  # Takes seconds, so the checks above come first.
 
     try:
         tokenizer: Any = AutoTokenizer.from_pretrained(repository.location, trust_remote_code=False)
