@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import math
 import time
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -33,12 +34,10 @@ class Checkpoints:
 
     def __init__(self, directory: Path, keep: int) -> None:
         policies = ocp.checkpoint_managers
-        best = policies.BestN(
-            get_metric_fn=lambda m: m["eval_loss"], reverse=True, n=1, keep_checkpoints_without_metrics=False
-        )
+        best = policies.BestN(get_metric_fn=_eval_loss, reverse=True, n=1, keep_checkpoints_without_metrics=False)
         options = ocp.CheckpointManagerOptions(
             preservation_policy=policies.AnyPreservationPolicy([policies.LatestN(keep), best]),
-            best_fn=lambda metrics: metrics["eval_loss"],
+            best_fn=_eval_loss,
             best_mode="min",
             cleanup_tmp_directories=True,
         )
@@ -53,7 +52,7 @@ class Checkpoints:
             return False
         metadata = {"format_version": FORMAT_VERSION, "checksums": {name: int(c) for name, c in checksums.items()}}
         arguments = ocp.args.Composite(**{name: ocp.args.PyTreeSave(tree) for name, tree in arrays.items()})
-        metrics = None if eval_loss is None else {"eval_loss": eval_loss}
+        metrics = {} if eval_loss is None else {"eval_loss": eval_loss}
         with self._explain_failure():
             self._manager.save(step, args=arguments, metrics=metrics, custom_metadata=metadata, force=True)
         return True
@@ -108,7 +107,9 @@ def restore(directory: Path, step: int, items: Mapping[str, nnx.State]) -> None:
     }
     path = directory / str(step)
     try:
-        with ocp.Checkpointer(ocp.CompositeCheckpointHandler(**_handlers())) as checkpointer:
+        # `metrics` is the eval loss that Orbax's manager stores. It warns of an item that has no handler.
+        handler = ocp.CompositeCheckpointHandler(**_handlers(), metrics=ocp.JsonCheckpointHandler("metrics"))
+        with ocp.Checkpointer(handler) as checkpointer:
             restored = checkpointer.restore(path, args=ocp.args.Composite(**arguments))
             expected = (checkpointer.metadata(path).custom_metadata or {})["checksums"]
     except Exception as error:  # Orbax wraps a failed read in a bare Exception.
@@ -117,6 +118,10 @@ def restore(directory: Path, step: int, items: Mapping[str, nnx.State]) -> None:
     if any(int(found) != expected[name] for name, found in _inspect(arrays)[1].items()):
         raise UserError(f"The checkpoint {path} is damaged (its checksum does not match).")
     _assign(items, arrays)
+
+
+def _eval_loss(metrics: Mapping[str, float]) -> float:
+    return metrics.get("eval_loss", math.inf)
 
 
 def _handlers() -> dict[str, Any]:

@@ -164,4 +164,4 @@ def _probe_folder(folder: Path, assembly: Assembly) -> np.ndarray | None:
     if exported.memory_share > 1:
         log.warning("The export is too large to read back on this machine, so its logits were not checked.")
         return None
-    return _probe(exported.load(), exported)
+    return _probe(exported.fill(exported.shapes()), exported)

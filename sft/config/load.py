@@ -83,6 +83,8 @@ def _read_value(key: str, value: Any) -> Any:
 
 
 def _unknown_key(key: str) -> str:
+    if key == "lora":
+        return "lora is a group of keys. Did you mean lora.enable_lora=true?"
     if f"lora.{key}" in FIELDS:
         return f"Unknown key {key}. Did you mean lora.{key}?"
     maxtext = shipped("maxtext_keys")

@@ -102,7 +102,7 @@ def _settings(runs: list[Facts]) -> Table:
     def show(value: Any) -> str:
         if isinstance(value, bool):
             return str(value).lower()
-        return "" if value in (None, (), []) else f"{value:g}" if isinstance(value, float) else str(value)
+        return "unset" if value in (None, (), []) else f"{value:g}" if isinstance(value, float) else str(value)
 
     defaults = {key: None if field.is_required() else field.default for key, field in FIELDS.items()}
     rows = [

@@ -15,14 +15,14 @@ from sft.config import Config
 from sft.errors import UserError
 
 THREADS_PER_SIMULATED_DEVICE = 8
+GOOGLE = "0x1ae0"
+"""The PCI vendor id of TPUs."""
 
 
 def join_hosts(config: Config) -> None:
     """Joins the other processes of a job. A plain run on one machine contacts nothing."""
     _give_simulated_devices_threads()
-    if not _has_tpu_chips() and importlib.util.find_spec("libtpu"):
-        # It is here for `sft.plan`. JAX starts it all the same, and it would wait for a cloud's metadata server.
-        os.environ.setdefault("TPU_SKIP_MDS_QUERY", "1")
+    _keep_libtpu_idle()
     if jax.distributed.is_initialized():
         return
     keys = {key: getattr(config, key) for key in ("coordinator_address", "num_processes", "process_id")}
@@ -49,6 +49,16 @@ def _may_be_a_tpu_pod() -> bool:
 
 def _has_tpu_chips() -> bool:
     return any(Path("/dev").glob("accel[0-9]*")) or any(Path("/dev/vfio").glob("[0-9]*"))
+
+
+def _keep_libtpu_idle() -> None:
+    """With no TPU, libtpu is here for `sft.plan`. Started by JAX, it would complain and ask a cloud for metadata."""
+    vendors = Path("/sys/bus/pci/devices").glob("*/vendor")
+    if not importlib.util.find_spec("libtpu") or _has_tpu_chips() or any(GOOGLE in v.read_text() for v in vendors):
+        return
+    os.environ.setdefault("TPU_SKIP_MDS_QUERY", "1")
+    if not (jax.config.values["jax_platforms"] or importlib.util.find_spec("jax_plugins")):
+        jax.config.update("jax_platforms", "cpu")
 
 
 def _give_simulated_devices_threads() -> None:
