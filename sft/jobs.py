@@ -100,8 +100,9 @@ def generate(
     config: Config, folder: RunFolder | None, step: int | None, prompts: Sequence[Prompt], sampling: Mapping[str, Any]
 ) -> Iterator[tuple[int, str]]:
     options = Sampling(**sampling)
+    tuned = Tuned(Assembly.offline(config, training=False).with_files(), folder, step)
     with _compilation_cache(config):
-        yield from Tuned(Assembly.offline(config, training=False).with_files(), folder, step).generate(prompts, options)
+        yield from tuned.generate(prompts, options)
 
 
 def export(config: Config, folder: RunFolder, step: int | None, output: Path, **options: Any) -> float | None:
