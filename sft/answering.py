@@ -12,10 +12,10 @@ import jax
 import numpy as np
 
 from sft.data.prepare import Split
-from sft.loading import GENERATION_BATCH, Tuned
+from sft.loading import Tuned
 from sft.models.decoder import Decoder
 from sft.objects import Metric
-from sft.sampling import Sampling, generate_tokens
+from sft.sampling import Sampling, gather_replies, generate_tokens
 
 log = logging.getLogger(__name__)
 
@@ -40,22 +40,17 @@ class Comparison:
         longest = max(len(reference) for _, reference in self._questions)
         sampling = Sampling(min(longest + SLACK_TOKENS, self._config.report_max_new_tokens))
         model, layout = load(), self._base.assembly.eval_layout
-        answers = self._answers[side] = []
+        prompts, whole = [prompt for prompt, _ in self._questions], {}
         # The clocks of several processes would run out at different tokens, and leave some waiting.
         seconds, deadline = self._config.report_seconds if jax.process_count() == 1 else math.inf, None
-        for first in range(0, len(self._questions), GENERATION_BATCH):
-            prompts = [prompt for prompt, _ in self._questions[first : first + GENERATION_BATCH]]
-            replies: list[list[int]] = [[] for _ in prompts]
-            for tokens in generate_tokens(model, layout, prompts, self._stop_ids, sampling):
-                for reply, token in zip(replies, tokens, strict=True):
-                    reply += [] if token is None else [token]
-                deadline = deadline or time.perf_counter() + seconds
-                if time.perf_counter() > deadline:
-                    # Half an answer would be scored as a wrong one, so only those before it that are whole count.
-                    whole = itertools.takewhile(lambda pair: pair[1] is None, zip(replies, tokens, strict=True))
-                    answers += [(reply, True) for reply, _ in whole]
-                    return
-            answers += [(reply, len(reply) < sampling.max_new_tokens) for reply in replies]
+        for replies in gather_replies(prompts, lambda x: generate_tokens(model, layout, x, self._stop_ids, sampling)):
+            whole |= {reply.number: reply.tokens for reply in replies if reply.is_whole}
+            deadline = deadline or time.perf_counter() + seconds
+            if time.perf_counter() > deadline:
+                break
+        # Half an answer would be scored as a wrong one, so only those before it that are whole count.
+        numbers = itertools.takewhile(whole.__contains__, itertools.count())
+        self._answers[side] = [(whole[n], len(whole[n]) < sampling.max_new_tokens) for n in numbers]
 
     def result(self, metrics: Metrics) -> dict[str, Any]:
         """The content of `answers.json`."""

@@ -17,10 +17,9 @@ from sft.errors import UserError
 from sft.folder import RunFolder
 from sft.hf.hub import Repository
 from sft.models.decoder import Decoder
-from sft.sampling import Sampling, generate_tokens
+from sft.sampling import Sampling, gather_replies, generate_tokens
 
 Prompt = str | list[dict[str, Any]]
-GENERATION_BATCH = 16
 
 
 @dataclass(frozen=True)
@@ -72,16 +71,10 @@ class Tuned:
         decode, stop_ids = self.chat.decode, self.generation_config()["eos_token_id"]
         encoded = [self._encode(prompt) for prompt in prompts]
         model, layout = self.load(), self.assembly.eval_layout
-        for first in range(0, len(prompts), GENERATION_BATCH):
-            batch = encoded[first : first + GENERATION_BATCH]
-            replies: list[list[int]] = [[] for _ in batch]
-            for tokens in generate_tokens(model, layout, batch, stop_ids, sampling):
-                for row, token in enumerate(tokens):
-                    if token is not None:
-                        replies[row].append(token)
-                        # A character that spans tokens shows as U+FFFD until its last one comes.
-                        yield first + row, decode(replies[row]).rstrip("\ufffd")
-            yield from ((first + row, decode(reply)) for row, reply in enumerate(replies))
+        for replies in gather_replies(encoded, lambda batch: generate_tokens(model, layout, batch, stop_ids, sampling)):
+            for number, tokens, is_whole in replies:
+                # A character that spans tokens shows as U+FFFD until its last one comes.
+                yield number, decode(tokens) if is_whole else decode(tokens).rstrip("\ufffd")
 
     def _encode(self, prompt: Prompt) -> list[int]:
         turns = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt

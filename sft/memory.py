@@ -46,8 +46,8 @@ def peak_memory() -> int:
 def estimate(model: Decoder, layout: Layout, rows: int, length: int, microbatches: int) -> float:
     """Peak bytes on one device, for a batch of `rows`. With no `microbatches`, nothing is trained."""
     variables = [(layers, variable) for _, layers, variable in model.parameters()]
-    adapters = [variable for _, variable in variables if isinstance(variable, nnx.LoRAParam)]
-    trained = (adapters or [v for _, v in variables if isinstance(v, nnx.Param)]) if microbatches else []
+    kind = model.trained_kind
+    trained = [variable for _, variable in variables if microbatches and isinstance(variable, kind)]
 
     def local(variable: nnx.Variable) -> int:
         return math.prod(layout.sharding_of(variable).shard_shape(variable.shape))
@@ -78,7 +78,7 @@ def estimate(model: Decoder, layout: Layout, rows: int, length: int, microbatche
     with layout.active():
         is_spread = spreads_vocabulary(rows * length, model.embedding.shape)
     table = vocab * spec.hidden_size * (tokens / (rows * length) if is_spread else 1)
-    in_the_loss = table * (width + (4 if microbatches and not adapters else 0)) + vocab * chunk * 4 * 2
+    in_the_loss = table * (width + (4 if microbatches and kind is nnx.Param else 0)) + vocab * chunk * 4 * 2
     return weights + optimizer + saved + max(in_a_layer, in_the_loss)
 
 

@@ -1,9 +1,9 @@
 """Generating replies with a KV cache."""
 
 import functools
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -16,6 +16,7 @@ from sft.sharding import Layout
 
 # Lengths are rounded up to this, so that similar prompts share compiled code.
 BUCKET = 64
+GENERATION_BATCH = 16
 
 
 @dataclass(frozen=True)
@@ -61,6 +62,26 @@ def generate_tokens(
             return
         yield [None if is_done else token for token, is_done in zip(tokens.tolist(), stopped, strict=True)]
         ids, positions, real = tokens[:, None], positions[:, -1:] + 1, np.ones((len(prompts), 1), np.int32)
+
+
+class Reply(NamedTuple):
+    number: int
+    tokens: list[int]
+    is_whole: bool
+
+
+def gather_replies(
+    prompts: Sequence[Sequence[int]], generate: Callable[[Sequence[Sequence[int]]], Iterator[list[int | None]]]
+) -> Iterator[list[Reply]]:
+    """Takes the prompts a batch at a time. After each token, yields the replies that grew or ended."""
+    for first in range(0, len(prompts), GENERATION_BATCH):
+        batch = prompts[first : first + GENERATION_BATCH]
+        growing: dict[int, list[int]] = {row: [] for row in range(len(batch))}
+        for tokens in generate(batch):
+            ended = [Reply(first + row, growing.pop(row), True) for row in list(growing) if tokens[row] is None]
+            growing = {row: [*growing[row], token] for row, token in enumerate(tokens) if token is not None}
+            yield ended + [Reply(first + row, reply, False) for row, reply in growing.items()]
+        yield [Reply(first + row, reply, True) for row, reply in growing.items()]
 
 
 def pick(logits: jax.Array, key: jax.Array, temperature: float, top_p: float) -> jax.Array:

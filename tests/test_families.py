@@ -1,5 +1,6 @@
 """For every family: train, export and generate, each against transformers or peft."""
 
+import itertools
 import json
 
 import jax
@@ -9,6 +10,8 @@ import pytest
 import safetensors.torch
 import torch
 import transformers
+from hypothesis import given
+from hypothesis import strategies as st
 
 import sft
 from sft import export, generate, sampling
@@ -136,6 +139,16 @@ def test_an_export_that_reads_back_wrong_is_not_kept(finetune, tmp_path, monkeyp
     with pytest.raises(sft.RunFailed, match="logits differ"):
         run.export(tmp_path / "tuned")
     assert not list(tmp_path.glob("*tuned*"))
+
+
+@given(st.lists(st.lists(st.integers(0, 9), max_size=4), max_size=40))
+def test_each_reply_grows_a_token_at_a_time_and_ends_once(prompts):
+    seen = {number: [] for number in range(len(prompts))}
+    for replies in sampling.gather_replies(prompts, lambda batch: itertools.zip_longest(*batch)):
+        for number, tokens, is_whole in replies:
+            seen[number].append((tokens, is_whole))
+    for number, echo in enumerate(prompts):
+        assert seen[number] == [(echo[: n + 1], False) for n in range(len(echo))] + [(echo, True)]
 
 
 def test_sampling_draws_from_the_distribution_that_transformers_would():
