@@ -36,6 +36,9 @@ def run_command(
         arguments = sys.argv[1:]
         # The process is ours alone and needs no PyTorch, which takes seconds and hundreds of MiB to import.
         os.environ.setdefault("USE_TORCH", "0")
+        # By itself JAX would leave a quarter of a GPU unused. It refuses this setting beside its older name.
+        if "XLA_PYTHON_CLIENT_MEM_FRACTION" not in os.environ:
+            os.environ.setdefault("XLA_CLIENT_MEM_FRACTION", "0.9")
     if {"--help", "-h"} & set(arguments):
         print(usage, *(_key_help() if list_keys else ()), sep="\n")
         return 0

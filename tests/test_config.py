@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 import transformers
+from jaxlib import xla_client
 
 from scripts import write_key_reference
 from sft import train
@@ -107,6 +108,14 @@ def test_the_cosine_schedule_is_that_of_transformers_ending_on_the_last_step():
 def test_other_schedules(arguments, expected):
     schedule = learning_rate_schedule(load("model=a/b", "learning_rate=1", *arguments.split()), len(expected))
     assert [float(schedule(i)) for i in range(len(expected))] == pytest.approx(expected)
+
+
+@pytest.mark.parametrize("name", [None, "XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION"])
+def test_a_command_takes_most_of_a_gpu_unless_told_otherwise(monkeypatch, name):
+    monkeypatch.setattr(os, "environ", {name: "0.5"} if name else {})
+    monkeypatch.setattr(sys, "argv", ["sft.train", "--help"])
+    assert train.main() == 0
+    assert xla_client.generate_pjrt_gpu_plugin_options()["memory_fraction"] == (0.5 if name else 0.9)
 
 
 def test_the_key_reference_is_current():
