@@ -236,6 +236,25 @@ def test_a_second_run_uses_cached_tokens_until_something_changes(read, monkeypat
     assert logs.text.count("Using the tokens cached") == 1
 
 
+@pytest.mark.parametrize(
+    ("content", "remark"),
+    [
+        (b"prompt,completion\ncaf\xe9,yes\n", "read as Windows-1252"),
+        (b"Export of Monday\nprompt,completion\nwhy,yes\n", "1 row(s) above it are not data"),
+        (b"prompt,completion\nwhy,yes\nprompt,completion\n", "left out a repeat of the header"),
+    ],
+)
+def test_a_warning_on_a_file_reaches_the_report_and_outlives_the_cache(
+    read, monkeypatch, tmp_path, logs, content, remark
+):
+    monkeypatch.setattr(cache, "SMALLEST_CACHED_BYTES", 0)
+    for attempt in (1, 2):
+        data = read("rows.csv", content, data_cache_dir=tmp_path / "cache")
+        data.log()
+        assert data.report().count(remark) == 1 and logs.text.count(remark) == attempt
+    assert "Using the tokens cached" in logs.text
+
+
 def test_preview_prints_each_kept_example(model_folder, tmp_path, capsys):
     keys = {"model": model_folder("llama"), "train_file": tiny.write_jsonl(tmp_path / "rows.jsonl", ROWS)}
     assert preview.main(tiny.arguments(keys | {"format": "json"})) == 0

@@ -23,6 +23,8 @@ class Audit:
     first: dict[str, str] = field(default_factory=dict)
     """Where each kind of note first arose."""
     unused_columns: list[str] = field(default_factory=list)
+    remarks: list[str] = field(default_factory=list)
+    """On whole files. They are logged as they arise, since they may explain an error that follows."""
 
     def note(self, kind: str, where: str) -> None:
         self.counts[kind] = self.counts.get(kind, 0) + 1

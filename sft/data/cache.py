@@ -37,7 +37,7 @@ def tokenize_once(sources: Sequence[Source], chat: ChatFormat, config: Config) -
     folder = Path(config.data_cache_dir).expanduser() / _key(paths, chat, config)
     folder.parent.mkdir(parents=True, exist_ok=True)
     with FileLock(folder.with_suffix(".lock")):
-        if folder.exists():
+        if was_cached := folder.exists():
             log.info("Using the tokens cached in %s", folder)
         else:
             log.info("Tokenizing %s", ", ".join(names))
@@ -50,7 +50,10 @@ def tokenize_once(sources: Sequence[Source], chat: ChatFormat, config: Config) -
                 partial.rename(folder)
     index = np.load(folder / "index.npy")
     tokens = np.memmap(folder / "tokens", np.int32, "r") if len(index) else np.empty(0, np.int32)
-    return Examples(tokens, index, names), Audit(**json.loads((folder / "audit.json").read_text()))
+    audit = Audit(**json.loads((folder / "audit.json").read_text()))
+    for remark in audit.remarks if was_cached else ():
+        log.warning("%s", remark)
+    return Examples(tokens, index, names), audit
 
 
 def _key(paths: Sequence[Path], chat: ChatFormat, config: Config) -> str:

@@ -72,7 +72,8 @@ class Data:
         return lines
 
     def report(self) -> str:
-        return "\n".join([*(split.describe() for split in self.splits), *self.warnings()])
+        remarks = (remark for split in self.splits for remark in split.audit.remarks)
+        return "\n".join([*(split.describe() for split in self.splits), *remarks, *self.warnings()])
 
     def log(self) -> None:
         for split in self.splits:

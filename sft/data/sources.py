@@ -10,7 +10,7 @@ import logging
 import re
 import zlib
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TextIO
 
@@ -30,6 +30,8 @@ class Source:
     name: str
     rows: Callable[[], NumberedRows]
     path: Path | None = None
+    remarks: list[str] = field(default_factory=list)
+    """What reading the rows has warned of, such as a sheet that was left out."""
 
 
 def file_sources(key: str, pattern: str, columns: Sequence[str]) -> list[Source]:
@@ -50,7 +52,7 @@ def file_sources(key: str, pattern: str, columns: Sequence[str]) -> list[Source]
         raise UserError(f"{key}={pattern}: a data file's name must end in one of {', '.join(ENDINGS)}.")
     if others := [file.name for file in found if file not in usable]:
         log.warning("%s=%s: not data files, so left out: %s.", key, pattern, ", ".join(others))
-    return [Source(str(file), functools.partial(_read_file, file, columns), file) for file in usable]
+    return [_file_source(file, columns) for file in usable]
 
 
 def hub_source(config: Config, split: str) -> Source:
@@ -82,33 +84,43 @@ def object_source(name: str, data: Any) -> Source:
     return Source(name, lambda: enumerate(rows, 1))
 
 
-def _read_file(path: Path, columns: Sequence[str]) -> NumberedRows:
+def _file_source(path: Path, columns: Sequence[str]) -> Source:
+    remarks: list[str] = []
+
+    def warn(text: str) -> None:
+        log.warning("%s", text)
+        remarks.append(text)
+
+    return Source(str(path), functools.partial(_read_file, path, columns, warn), path, remarks)
+
+
+def _read_file(path: Path, columns: Sequence[str], warn: tables.Warn) -> NumberedRows:
     name = path.name.lower().removesuffix(".gz")
     try:
         if name.endswith(".parquet"):
             yield from tables.read_parquet(path)
         elif name.endswith(".xlsx"):
-            yield from tables.read_xlsx(path, columns)
+            yield from tables.read_xlsx(path, columns, warn)
         else:
-            with _open_text(path) as file:
-                yield from tables.read_csv(file, str(path), columns) if name.endswith("sv") else read_json(file)
+            with _open_text(path, warn) as file:
+                yield from tables.read_csv(file, str(path), columns, warn) if name.endswith("sv") else read_json(file)
     except BadFile as error:
         raise UserError(f"{path}:{error.number}: {error}") from error
     except (OSError, EOFError, zlib.error, UnicodeError) as error:
         raise UserError(f"{path}: cannot be read: {error}") from error
 
 
-def _open_text(path: Path) -> TextIO:
+def _open_text(path: Path, warn: tables.Warn) -> TextIO:
     opener: Any = gzip.open if path.suffix.lower() == ".gz" else open
     with opener(path, "rb") as file:
         encoding = json.detect_encoding(file.read(4))
         file.seek(0)
         if encoding.startswith("utf-8"):
-            encoding = _utf8_or_windows(file, path)
+            encoding = _utf8_or_windows(file, path, warn)
     return opener(path, "rt", encoding=encoding)
 
 
-def _utf8_or_windows(file: io.BufferedIOBase, path: Path) -> str:
+def _utf8_or_windows(file: io.BufferedIOBase, path: Path, warn: tables.Warn) -> str:
     first_bad, has_utf8 = None, False
     for number, line in enumerate(iter(lambda: file.readline(2**26), b""), 1):
         if not line.isascii():
@@ -120,5 +132,5 @@ def _utf8_or_windows(file: io.BufferedIOBase, path: Path) -> str:
         return "utf-8-sig"
     if has_utf8:
         raise BadFile(first_bad, "this line is not UTF-8, though other lines are. Save the whole file as UTF-8.")
-    log.warning("%s:%d: not UTF-8, so the file is read as Windows-1252. Check its accents.", path, first_bad)
+    warn(f"{path}:{first_bad}: not UTF-8, so the file is read as Windows-1252. Check its accents.")
     return "cp1252"

@@ -6,7 +6,7 @@ import itertools
 import logging
 import re
 import zipfile
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, TextIO
 
@@ -19,8 +19,10 @@ log = logging.getLogger(__name__)
 HEADER_SEARCH_ROWS = 20
 DELIMITERS = ",\t;|"
 
+Warn = Callable[[str], None]
 
-def read_csv(file: TextIO, name: str, chosen: Sequence[str]) -> NumberedRows:
+
+def read_csv(file: TextIO, name: str, chosen: Sequence[str], warn: Warn = log.warning) -> NumberedRows:
     # The csv module has no limit but this process-wide one, whose default refuses long documents.
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARACTERS))
     lines = [file.readline(2**16) for _ in range(HEADER_SEARCH_ROWS)]
@@ -38,7 +40,7 @@ def read_csv(file: TextIO, name: str, chosen: Sequence[str]) -> NumberedRows:
     spaced = re.compile(f'"?{re.escape(delimiter)} +"?'.join(map(re.escape, headers[delimiter][1])))
     is_spaced = len(headers[delimiter][1]) > 1 and any(map(spaced.search, lines))
     rows = csv.reader(file, delimiter=delimiter, skipinitialspace=is_spaced, strict=True)
-    return _under_header(_checked(rows), name, chosen)
+    return _under_header(_checked(rows), name, chosen, warn)
 
 
 def _checked(rows: Iterable[list[str]]) -> Iterator[list[str]]:
@@ -51,7 +53,7 @@ def _checked(rows: Iterable[list[str]]) -> Iterator[list[str]]:
         raise BadFile(number + 1, f"cannot read the row: {error}. {advice}") from error
 
 
-def read_xlsx(path: Path, chosen: Sequence[str]) -> NumberedRows:
+def read_xlsx(path: Path, chosen: Sequence[str], warn: Warn = log.warning) -> NumberedRows:
     import openpyxl
 
     try:
@@ -65,8 +67,9 @@ def read_xlsx(path: Path, chosen: Sequence[str]) -> NumberedRows:
         filled = [sheet for sheet, rows in tops.items() if any(map(any, rows))] or book.worksheets
         sheet = next((s for s in filled if any(_is_header(row, chosen) for row in tops[s])), filled[0])
         if others := [other.title for other in filled if other is not sheet]:
-            log.warning("%s: read the sheet %s only, and not %s.", path, sheet.title, ", ".join(others))
-        yield from _under_header(([_cell_text(cell) for cell in row] for row in sheet.iter_rows()), str(path), chosen)
+            warn(f"{path}: read the sheet {sheet.title} only, and not {', '.join(others)}.")
+        table = ([_cell_text(cell) for cell in row] for row in sheet.iter_rows())
+        yield from _under_header(table, str(path), chosen, warn)
     finally:
         book.close()
 
@@ -119,7 +122,7 @@ def _is_header(cells: Sequence[Any], chosen: Sequence[str]) -> bool:
         return True
 
 
-def _under_header(table: Iterable[list[Any]], name: str, chosen: Sequence[str]) -> NumberedRows:
+def _under_header(table: Iterable[list[Any]], name: str, chosen: Sequence[str], warn: Warn) -> NumberedRows:
     rows = ((number, cells) for number, cells in enumerate(table, 1) if any(str(cell).strip() for cell in cells))
     top = list(itertools.islice(rows, HEADER_SEARCH_ROWS))
     at = next((index for index, (_, cells) in enumerate(top) if _is_header(cells, chosen)), None)
@@ -130,14 +133,14 @@ def _under_header(table: Iterable[list[Any]], name: str, chosen: Sequence[str]) 
         return
     number, header = top[at][0], [column_name(cell) for cell in top[at][1]]
     if at:
-        log.warning("%s: the header is row %d; the %d row(s) above it are not data.", name, number, at)
+        warn(f"{name}: the header is row {number}; the {at} row(s) above it are not data.")
     if twice := [column for column in header if column and header.count(column) > 1]:
         raise BadFile(number, f"the column {twice[0]} is there twice.")
     last_named = max(index for index, column in enumerate(header) if column)
 
     for number, cells in itertools.chain(top[at + 1 :], rows):
         if [column_name(cell) for cell in cells] == header:
-            log.warning("%s:%d: left out a repeat of the header.", name, number)
+            warn(f"{name}:{number}: left out a repeat of the header.")
         elif any(str(cell).strip() for cell in cells[last_named + 1 :]):
             yield (
                 number,

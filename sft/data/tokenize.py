@@ -49,6 +49,7 @@ class Tokenization:
                         records.append((start, *sizes, source_number, row, examples.digest(encoded)))
                         start += len(encoded)
                 parts.append(np.array(records, examples.INDEX))
+            self.audit.remarks += source.remarks
         return np.concatenate(parts)
 
     def _render(self, source: Source) -> Iterator[tuple[int, Rendered]]:
