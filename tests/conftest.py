@@ -1,12 +1,20 @@
+import importlib.metadata
 import os
+
+# SFT_TEST_PLATFORM=cuda runs the tests on a GPU, and skips those that need more devices than there are.
+PLATFORM = os.environ.get("SFT_TEST_PLATFORM", "cpu")
+# Tiny models spend their time compiling, not running. XLA aborts on a flag that it does not know.
+QUICK_COMPILING = "--xla_backend_optimization_level=0"
+if importlib.metadata.version("jaxlib").startswith("0.10."):
+    QUICK_COMPILING += " --xla_cpu_use_fusion_emitters=false"
 
 # Before JAX loads. Subprocesses inherit these too.
 os.environ |= {
-    "JAX_PLATFORMS": "cpu",
+    "JAX_PLATFORMS": PLATFORM,
+    "XLA_PYTHON_CLIENT_PREALLOCATE": "false",
     "JAX_NUM_CPU_DEVICES": "4",
     "PJRT_NPROC": "32",  # As sft.sharding.hosts would set it, if JAX were not already running by then.
-    # Tiny models spend their time compiling, not running.
-    "XLA_FLAGS": "--xla_backend_optimization_level=0 --xla_cpu_use_fusion_emitters=false",
+    "XLA_FLAGS": QUICK_COMPILING if PLATFORM == "cpu" else "--xla_gpu_autotune_level=0",
     "TPU_SKIP_MDS_QUERY": "1",
     "HF_HUB_OFFLINE": "1",
     "HF_HUB_DISABLE_TELEMETRY": "1",
@@ -57,7 +65,13 @@ def eval_chats(tmp_path_factory):
 @pytest.fixture
 def use_devices(monkeypatch):
     everything = jax.devices()
-    return lambda count: monkeypatch.setattr(jax, "devices", lambda: everything[:count])
+
+    def use(count):
+        if count > len(everything):
+            pytest.skip(f"needs {count} devices")
+        monkeypatch.setattr(jax, "devices", lambda: everything[:count])
+
+    return use
 
 
 @pytest.fixture
@@ -78,7 +92,7 @@ def keys(model_folder, chats, eval_chats, tmp_path):
         "adam_weight_decay": 0.1,
         "enable_checkpointing": False,
         "report_prompts": 0,
-    }
+    } | ({} if PLATFORM == "cpu" else {"dtype": "float32"})
 
 
 @pytest.fixture

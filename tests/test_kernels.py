@@ -29,21 +29,21 @@ from tests import reference
 LENGTH = 256
 
 
-def places_of(rows):
-    segment, position = np.zeros((2, len(rows), LENGTH), np.int32)
+def places_of(rows, width=LENGTH):
+    segment, position = np.zeros((2, len(rows), width), np.int32)
     for row, lengths in enumerate(rows):
         segment[row, : sum(lengths)] = np.repeat(1 + np.arange(len(lengths)), lengths)
         position[row, : sum(lengths)] = np.concatenate([np.arange(length) for length in lengths])
-    return Places(*map(jnp.asarray, (np.broadcast_to(np.arange(LENGTH), segment.shape), position, segment)))
+    return Places(*map(jnp.asarray, (np.broadcast_to(np.arange(width), segment.shape), position, segment)))
 
 
 def plain_attention(q, k, v, places, spec):
     k, v = (jnp.repeat(x, spec.heads // spec.kv_heads, axis=2) for x in (k, v))
     scores = jnp.einsum("bqhd,bkhd->bhqk", q, k) * spec.query_scale
     scores = jnp.tanh(scores / spec.soft_cap) * spec.soft_cap if spec.soft_cap else scores
-    distance = np.arange(LENGTH)[:, None] - np.arange(LENGTH)
+    distance = np.arange(q.shape[1])[:, None] - np.arange(q.shape[1])
     visible = (places.segment[:, :, None] == places.segment[:, None]) & (distance >= 0)
-    visible &= distance < (spec.window or LENGTH)
+    visible &= distance < (spec.window or q.shape[1])
     weights = jax.nn.softmax(jnp.where(visible[:, None], scores, -jnp.inf))
     return jnp.einsum("bhqk,bkhd->bqhd", weights, v).reshape(*q.shape[:2], -1)
 
@@ -99,7 +99,9 @@ def lower_for_cuda(spec):
     places = Places(*[jax.ShapeDtypeStruct((2, 1000), jnp.int32)] * 3)
     gradients = jax.grad(lambda qkv, places: Kernel("gpu", True).run(*qkv, places, places, spec).sum(dtype="f4"))
     unchecked = [jax.export.DisabledSafetyCheck.custom_call("__gpu$xla.gpu.triton")]
-    return jax.export.export(jax.jit(gradients), platforms=["cuda"], disabled_checks=unchecked)(arrays, places)
+    card = jax.sharding.AbstractDevice("NVIDIA H100", None, "gpu")
+    with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), (), abstract_device=card)):
+        return jax.export.export(jax.jit(gradients), platforms=["cuda"], disabled_checks=unchecked)(arrays, places)
 
 
 @pytest.mark.parametrize("preset", ["gemma2-2b", "smollm2-135m", "deepseek3-test"])
