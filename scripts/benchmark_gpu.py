@@ -4,6 +4,7 @@ Weights and tokens are random, so nothing is downloaded. Needs a CUDA build of t
 """
 
 import argparse
+import gc
 import os
 import statistics
 import subprocess
@@ -15,6 +16,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import peft
 import torch
 import transformers
 
@@ -26,7 +28,7 @@ from sft.data.prepare import SYNTHETIC_TRAIN_ROWS
 PARITY_SHAPE = {"vocab_size": 4096, "hidden_size": 256, "intermediate_size": 512, "num_hidden_layers": 4}
 PARITY_SHAPE |= {"sliding_window": 100, "initializer_range": 0.06}
 TOLERANCES = {"learning/loss": 0.005, "learning/grad_norm": 0.03}
-LEARNING_RATE, WARM_UP_STEPS = 1e-4, 3
+LEARNING_RATE, LORA_RANK, WARM_UP_STEPS = 1e-4, 8, 3
 
 
 def ours(folder: Path, **keys: Any) -> sft.Run:
@@ -39,16 +41,17 @@ def ours(folder: Path, **keys: Any) -> sft.Run:
 
 
 def theirs(model: Any, rows: int, length: int, steps: int, in_bfloat16: bool) -> Iterator[dict[str, float]]:
-    """Float32 weights and fused AdamW, on the tokens that `dataset_type=synthetic` gives."""
+    """Fused AdamW, on the tokens that `dataset_type=synthetic` gives."""
     examples = synthetic_examples("train", SYNTHETIC_TRAIN_ROWS, length, model.config.vocab_size, 0)
-    optimizer = torch.optim.AdamW(model.parameters(), LEARNING_RATE, weight_decay=0, fused=True)
+    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    optimizer = torch.optim.AdamW(trained, LEARNING_RATE, weight_decay=0, fused=True)
     for step in range(steps):
         batch = np.stack([examples[step * rows + row][0] for row in range(rows)])
         ids, started = torch.tensor(batch, dtype=torch.long, device=model.device), time.perf_counter()
         with torch.autocast(model.device.type, torch.bfloat16, enabled=in_bfloat16):
             loss = model(ids, labels=ids, use_cache=False).loss
         loss.backward()
-        norm = torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        norm = torch.nn.utils.clip_grad_norm_(trained, 1.0)
         optimizer.step()
         optimizer.zero_grad()
         yield {"learning/loss": loss.item(), "learning/grad_norm": norm.item(), "time": time.perf_counter() - started}
@@ -60,45 +63,62 @@ def make_model(shape: dict[str, Any], attention: str, device: str) -> Any:
         return transformers.AutoModelForCausalLM.from_config(config, attn_implementation=attention, dtype=torch.float32)
 
 
+def agrees_with_pytorch(folder: Path, small: Any, attention: str) -> bool:
+    sizes = {"per_device_batch_size": 2, "max_target_length": 256, "steps": 3}
+    found = ours(folder / "parity", model=folder / "small", attention=attention, **sizes).metrics
+    expected, agrees = list(theirs(small, 2, 256, 3, in_bfloat16=False)), True
+    for key, tolerance in TOLERANCES.items():
+        gap = max(abs(a[key] / b[key] - 1) for a, b in zip(found, expected, strict=True))
+        print(f"{key}: within {gap:.1e} of PyTorch's; {tolerance:.0e} is allowed")
+        agrees &= gap <= tolerance
+    return agrees
+
+
+def time_theirs(method: str, options: argparse.Namespace) -> tuple[list[float], int]:
+    """Seconds of each step, and peak bytes. As ours does, LoRA keeps float32 adapters on a bfloat16 base."""
+    gc.collect()
+    # SDPA leaves out Gemma's soft cap on attention, but is the faster choice.
+    model = make_model(PARITY_SHAPE, "sdpa", "cpu") if options.cpu else make_model({}, "sdpa", "cuda")
+    if method == "lora":
+        model = peft.get_peft_model(model.bfloat16(), peft.LoraConfig(r=LORA_RANK, target_modules="all-linear"))
+    if not options.cpu:
+        torch.cuda.reset_peak_memory_stats()
+    times = [step["time"] for step in theirs(model, options.rows, options.length, options.steps, in_bfloat16=True)]
+    return times, 0 if options.cpu else torch.cuda.max_memory_allocated()
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter)
+    parser.add_argument("--methods", nargs="+", default=["full", "lora"], choices=["full", "lora"])
     parser.add_argument("--rows", type=int, default=1, help="rows in a batch")
     parser.add_argument("--length", type=int, default=2048, help="tokens in a row")
-    parser.add_argument("--steps", type=int, default=13, help=f"of which the first {WARM_UP_STEPS} are not timed")
+    parser.add_argument("--steps", type=int, default=23, help=f"of which the first {WARM_UP_STEPS} are not timed")
     parser.add_argument("--cpu", action="store_true", help="try this script out with no GPU, on the small model")
     options = parser.parse_args()
     if not (options.cpu or torch.cuda.is_available()):
         parser.error("torch finds no GPU. Install a CUDA build of it, or add --cpu.")
-    device, attention = ("cpu", "dot_product") if options.cpu else ("cuda", "flash")
     os.environ.setdefault("CUDA_VISIBLE_DEVICES", "0")
-    os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", "0.95")
 
+    # All our runs come first, since torch keeps its hold on the card.
     with tempfile.TemporaryDirectory() as temporary:
-        folder, small = Path(temporary), make_model(PARITY_SHAPE, "eager", "cpu")
+        folder, small, runs = Path(temporary), make_model(PARITY_SHAPE, "eager", "cpu"), {}
         small.save_pretrained(folder / "small")
-        sizes = {"per_device_batch_size": 2, "max_target_length": 256, "steps": 3}
-        found = ours(folder / "parity", model=folder / "small", attention=attention, **sizes).metrics
-        expected, agrees = list(theirs(small, 2, 256, 3, in_bfloat16=False)), True
-        for key, tolerance in TOLERANCES.items():
-            gap = max(abs(a[key] / b[key] - 1) for a, b in zip(found, expected, strict=True))
-            print(f"{key}: within {gap:.1e} of PyTorch's; {tolerance:.0e} is allowed")
-            agrees &= gap <= tolerance
+        agrees = agrees_with_pytorch(folder, small, "dot_product" if options.cpu else "flash")
+        keys = {"model": folder / "small" if options.cpu else "gemma2-2b", "weights": "random", "steps": options.steps}
+        keys |= {"per_device_batch_size": options.rows, "max_target_length": options.length}
+        for method in options.methods:
+            lora = {"lora.enable_lora": True, "lora.lora_rank": LORA_RANK} if method == "lora" else {}
+            run = ours(folder / method, **keys, **lora)
+            runs[method] = run.metrics, run.summary["peak_memory_bytes"]
 
-        sizes = {"per_device_batch_size": options.rows, "max_target_length": options.length, "steps": options.steps}
-        run = ours(folder / "speed", model=folder / "small" if options.cpu else "gemma2-2b", weights="random", **sizes)
-        lines, peak = run.metrics[WARM_UP_STEPS:], run.summary["peak_memory_bytes"]
-    # SDPA leaves out Gemma's soft cap on attention, but is the faster choice.
-    model = make_model(PARITY_SHAPE if options.cpu else {}, "sdpa", device)
-    steps = list(theirs(model, options.rows, options.length, options.steps, in_bfloat16=True))[WARM_UP_STEPS:]
-    busy_seconds = lines[0].get("perf/mfu", 0) * lines[0]["perf/step_time_seconds"]
-    print("| Trainer | Tokens/s | MFU | Peak GiB |\n|---|---|---|---|")
-    for name, times, memory in [
-        ("sft", [line["perf/step_time_seconds"] for line in lines], peak),
-        ("transformers", [step["time"] for step in steps], 0 if options.cpu else torch.cuda.max_memory_allocated()),
-    ]:
-        seconds = statistics.median(times)
-        speed, mfu = options.rows * options.length / seconds, f"{busy_seconds / seconds:.0%}" if busy_seconds else ""
-        print(f"| {name} | {speed:,.0f} | {mfu} | {f'{memory / 2**30:.1f}' if memory else ''} |")
+    print("| Method | Trainer | Tokens/s | MFU | Peak GiB |\n|---|---|---|---|---|")
+    for method, (lines, peak) in runs.items():
+        busy_seconds = lines[0].get("perf/mfu", 0) * lines[0]["perf/step_time_seconds"]
+        results = {"sft": ([line["perf/step_time_seconds"] for line in lines], peak)}
+        for name, (times, memory) in (results | {"transformers": time_theirs(method, options)}).items():
+            seconds = statistics.median(times[WARM_UP_STEPS:])
+            speed, mfu = options.rows * options.length / seconds, f"{busy_seconds / seconds:.0%}" * bool(busy_seconds)
+            print(f"| {method} | {name} | {speed:,.0f} | {mfu} | {f'{memory / 2**30:.1f}' if memory else ''} |")
     return int(not agrees)
 
 
