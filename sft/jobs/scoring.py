@@ -2,6 +2,7 @@
 
 import itertools
 import logging
+import time
 from collections.abc import Callable, Collection, Mapping
 from typing import Any, NamedTuple
 
@@ -23,6 +24,7 @@ log = logging.getLogger(__name__)
 
 # A label may be spelled in more tokens than its reference has. Other answers get twice the longest reference too.
 LABEL_SLACK, SLACK = 4, 32
+PROGRESS_SECONDS = 30
 
 
 class Question(NamedTuple):
@@ -73,12 +75,16 @@ class Scorer:
         """The greedy answer to each of `questions`. None if it was interrupted."""
         generator = Generator(self._layout.adopt(model), self._layout, self._stops, self._sampling)
         found, decode, limit = [], self._chat.decode, self._sampling.max_new_tokens
+        reported = time.monotonic()
         for questions in self._sets.values():
             said = {}
             for replies in generator.replies([question.prompt for question in questions]):
                 said |= {reply.number: reply.tokens for reply in replies if reply.is_whole}
                 if is_interrupted():
                     return None
+                if time.monotonic() - reported >= PROGRESS_SECONDS:
+                    log.info("Answering the eval prompts: %d of %d done.", len(found) + len(said), len(self.questions))
+                    reported = time.monotonic()
             found += [
                 Answer(decode(said[n]), decode(x.reference), len(said[n]) < limit) for n, x in enumerate(questions)
             ]

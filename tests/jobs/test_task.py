@@ -21,6 +21,7 @@ from sft.data import writers
 from sft.data.epochs import Epochs
 from sft.data.prepare import prepare_data
 from sft.jobs import predict as predict_job
+from sft.jobs import scoring
 from sft.models import generation
 from sft.training.callbacks import Evaluation
 from tests import tiny
@@ -55,13 +56,15 @@ def len_of(answer, reference):
     return len(answer)
 
 
-def test_scores_cover_each_set_and_agree_with_evaluate_and_the_report(router):
+def test_scores_cover_each_set_and_agree_with_evaluate_and_the_report(router, monkeypatch, logs):
     first, *_, last = (line for line in router.metrics if "eval/avg_loss" in line)
     assert (first["eval/exact_match"], last["eval/known/exact_match"], last["eval/other/exact_match"]) == (0, 1, 0)
     assert last["eval/exact_match"] == 12 / 14 and last["eval/known/len_of"] == pytest.approx(10 / 3)
     parts = (last[f"eval/{x}/avg_loss"] * last[f"eval/{x}/total_weights"] for x in ("known", "other"))
     assert sum(parts) == pytest.approx(last["eval/avg_loss"] * last["eval/total_weights"])
+    monkeypatch.setattr(scoring, "PROGRESS_SECONDS", 0)
     found = router.evaluate()
+    assert "eval prompts: 12 of 14 done" in logs.text and "14 of 14 done" in logs.text
     assert all(found[key] == pytest.approx(last[key]) for key in found if "seconds" not in key)
     assert router.answers["scores"]["exact_match"] == {"before": 0, "after": 12 / 14}
     page = (router.path / "report.html").read_text()
