@@ -59,6 +59,24 @@ def test_experts_and_latent_attention_compile_for_a_v5p(capsys):
 
 
 @needs_libtpu
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(
+    ("model", "topology", "lora", "gib"),
+    [
+        ("gemma2-2b", "v4-8", False, 16),
+        ("qwen3.5-4b", "v5p-8", False, 95),
+        ("gemma4-e4b", "v5p-8", False, 95),
+        ("gpt-oss-20b", "v5p-8", True, 95),
+    ],
+)
+def test_a_model_compiles_at_its_real_size_with_splash(capsys, model, topology, lora, gib):
+    keys = {"model": model, "compile_topology": topology, "lora.enable_lora": lora, "max_target_length": 4096}
+    found = planned(capsys, keys)
+    assert (found["fits"], found["attention"]) == (True, "splash")
+    assert found["peak_bytes_per_device"] <= gib * 2**30
+
+
+@needs_libtpu
 def test_what_the_compiler_cannot_fit_gets_keys_that_do(tmp_path, capsys):
     model = write_config(tmp_path, hidden_size=1024, vocab_size=2**20, tie_word_embeddings=True)
     found = planned(

@@ -26,6 +26,7 @@ from sft.sharding.rules import train_rules
 from tests import reference, tiny
 
 LENGTH = 256
+KERNEL_CALLS = {"gpu": "__gpu$xla.gpu.triton", "tpu": "tpu_custom_call"}
 
 
 def places_of(rows, shared=0, width=LENGTH):
@@ -103,32 +104,30 @@ def test_training_through_a_kernel_matches_pytorch_and_the_run_opens_without_it(
     reference.assert_matches(run, reference.full(model_folder("gemma2"), chats, eval_chats))
 
 
-def lower_for_cuda(spec):
+def lower(spec, platform, length=1000):
+    """The module of a trie's attention and its gradient. It takes no compiler for the platform."""
     sizes = [(spec.heads, spec.head_dim), (spec.kv_heads, spec.head_dim), (spec.kv_heads, spec.value_dim)]
-    arrays = [jax.ShapeDtypeStruct((2, 1000, *size), jnp.bfloat16) for size in sizes]
-    places = Places(*[jax.ShapeDtypeStruct((2, 1000), jnp.int32)] * 4)
-    gradients = jax.grad(lambda qkv, places: Kernel("gpu", True).run(*qkv, places, places, spec).sum(dtype="f4"))
-    unchecked = [jax.export.DisabledSafetyCheck.custom_call("__gpu$xla.gpu.triton")]
-    card = jax.sharding.AbstractDevice("NVIDIA H100", None, "gpu")
-    with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), (), abstract_device=card)):
-        return jax.export.export(jax.jit(gradients), platforms=["cuda"], disabled_checks=unchecked)(arrays, places)
+    arrays = [jax.ShapeDtypeStruct((2, length, *size), jnp.bfloat16) for size in sizes]
+    sinks = jax.ShapeDtypeStruct((spec.heads,), jnp.float32) if getattr(spec, "sinks", False) else None
+    places = Places(*[jax.ShapeDtypeStruct((2, length), jnp.int32)] * 4)
+
+    def total(qkv, sinks, places):
+        return Kernel(platform, True).run(*qkv, places, places, spec, sinks).sum(dtype="f4")
+
+    target, device = {"gpu": ("cuda", ("NVIDIA H100", None)), "tpu": ("tpu", ("TPU v4", 2))}[platform]
+    mesh = jax.sharding.AbstractMesh((), (), abstract_device=jax.sharding.AbstractDevice(*device, platform))
+    unchecked = [jax.export.DisabledSafetyCheck.custom_call(KERNEL_CALLS["gpu"])]
+    export = jax.export.export(jax.jit(jax.grad(total, (0, 1))), platforms=[target], disabled_checks=unchecked)
+    with jax.sharding.use_abstract_mesh(mesh):
+        return export(arrays, sinks, places).mlir_module()
 
 
-@pytest.mark.parametrize("preset", ["gemma2-2b", "smollm2-135m", "deepseek3-test"])
-def test_the_gpu_kernel_lowers_for_cuda(preset):
-    spec = read_architecture(presets()[preset].hf_config, "")[1].layers[0].mixer
-    assert lower_for_cuda(spec).mlir_module().count("custom_call @__gpu$xla.gpu.triton") == 3
-
-
-def test_splash_lowers_for_a_tpu_with_a_tries_mask():
-    spec = read_architecture(presets()["gemma2-2b"].hf_config, "")[1].layers[0].mixer
-    arrays = [jax.ShapeDtypeStruct((2, 4096, n, spec.head_dim), jnp.bfloat16) for n in (8, 4, 4)]
-    places = Places(*[jax.ShapeDtypeStruct((2, 4096), jnp.int32)] * 4)
-    gradients = jax.grad(lambda qkv, places: Kernel("tpu", True).run(*qkv, places, places, spec).sum(dtype="f4"))
-    chip = jax.sharding.AbstractDevice("TPU v4", 2, "tpu")
-    with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), (), abstract_device=chip)):
-        exported = jax.export.export(jax.jit(gradients), platforms=["tpu"])(arrays, places)
-    assert exported.mlir_module().count("custom_call @tpu_custom_call") == 3
+@pytest.mark.parametrize("platform", KERNEL_CALLS)
+@pytest.mark.parametrize("preset", tiny.in_ci(presets(), "gemma2-2b", "gpt-oss-20b", "deepseek3-test"))
+def test_a_presets_attention_lowers_to_three_fused_kernels(preset, platform):
+    mixers = {layer.mixer for layer in read_architecture(presets()[preset].hf_config, "")[1].layers}
+    modules = [lower(mixer, platform, 4096) for mixer in mixers if isinstance(mixer, AttentionSpec)]
+    assert {module.count(f"custom_call @{KERNEL_CALLS[platform]}") for module in modules} == {3}
 
 
 def test_a_gpu_kernel_is_used_only_if_it_passes_a_trial(monkeypatch):
@@ -168,17 +167,17 @@ def test_the_gpu_kernel_compiles_within_the_shared_memory_of_small_cards(monkeyp
     from jax._src.lib import triton
     from jax._src.pallas.triton import lowering
 
-    lower, modules = lowering.lower_jaxpr_to_triton_module, []
+    to_module, modules = lowering.lower_jaxpr_to_triton_module, []
 
     def keep_module(*arguments, **options):
         modules.append(io.BytesIO())
-        result = lower(*arguments, **options)
+        result = to_module(*arguments, **options)
         result.module.operation.write_bytecode(modules[-1])
         return result
 
     jax.devices()  # Loads the compiler.
     monkeypatch.setattr(lowering, "lower_jaxpr_to_triton_module", keep_module)
-    lower_for_cuda(AttentionMixer(8, 4, size, 0.06, None, 512, 50.0, value_dim=size, rotary_dim=size))
+    lower(AttentionMixer(8, 4, size, 0.06, None, 512, 50.0, value_dim=size, rotary_dim=size), "gpu")
     assert len(modules) == 3
     for module in modules:
         for capability, kib in [("8.0", 163), ("8.9", 99), ("9.0", 227)]:
