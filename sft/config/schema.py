@@ -40,6 +40,8 @@ class LoraConfig(Section):
     """Regular expression that picks projections, such as `q_proj|v_proj`. Unset: all but those of routed `experts`."""
     lora_weight_qtype: Literal["nf4", "int8"] | None = None
     """Hold the frozen projections in 4 or 8 bits (QLoRA)."""
+    quantize_experts: bool = False
+    """Hold routed experts in `lora.lora_weight_qtype` too."""
     lora_dropout: Decay = 0.0
     """Share of an adapter's inputs that are dropped in training."""
     use_rslora: bool = False

@@ -15,6 +15,7 @@ NEEDS: list[tuple[str, Callable[[Config], object], str]] = [
         lambda c: c.lora.enable_lora,
         "lora.lora_rank lora.lora_alpha lora.lora_module_path lora.lora_dropout lora.use_rslora lora.use_dora",
     ),
+    ("lora.lora_weight_qtype", lambda c: c.lora.lora_weight_qtype, "lora.quantize_experts"),
     (
         "enable_rampup_batch_size=true",
         lambda c: c.enable_rampup_batch_size,

@@ -22,6 +22,8 @@ from sft.sharding import constrain
 
 Ids = Int[Array, "batch length"]
 
+ADDED_VARIABLE = re.compile(r"(_lora_\w+|\.(kernel|gate|up|down)_scale|_rows)$")
+
 
 class TokenRows(nnx.Param):
     """A trained change to a few rows of a frozen embedding or output table."""
@@ -175,7 +177,7 @@ class Decoder(nnx.Module):
 
     def base_parameters(self) -> Iterator[tuple[str, range | None, nnx.Variable]]:
         """The variables that hold the base model's tensors: no adapters, token rows or quantization scales."""
-        return (item for item in self.parameters() if not re.search(r"(_lora_\w+|\.kernel_scale|_rows)$", item[0]))
+        return (item for item in self.parameters() if not ADDED_VARIABLE.search(item[0]))
 
     def parameters(self, only: nnx.filterlib.Filter = ...) -> Iterator[tuple[str, range | None, nnx.Variable]]:
         """Each variable's path (within its layer, if it has one), the layers that it stacks, and the variable."""

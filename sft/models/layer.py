@@ -133,6 +133,5 @@ def cast_matrices(layer: Layer, dtype: Any, dropout_key: Array | None) -> Layer:
     for number, (_, module) in enumerate(nnx.iter_modules(layer)):
         if isinstance(module, Linear) and module.lora_dropout and dropout_key is not None:
             module.dropout_key = jax.random.fold_in(dropout_key, number)
-        if isinstance(module, Linear) and module.kernel_scale is not None:
-            module.kernel.set_raw_value(quantized.dequantize(module.kernel[...], module.kernel_scale[...]))
+        quantized.expand(module)
     return jax.tree.map(lambda x: x.astype(dtype) if x.ndim > 1 else x, layer)

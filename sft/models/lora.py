@@ -11,7 +11,7 @@ from sft.models import quantized
 from sft.models.basic import Linear
 from sft.models.families.common import Family
 from sft.models.layer import Layer
-from sft.models.moe import EXPERT_PROJECTIONS, MixtureOfExperts
+from sft.models.moe import EXPERT_KERNELS, EXPERT_PROJECTIONS, MixtureOfExperts
 from sft.models.spec import LayerSpec, ModelSpec, MoeSpec
 
 ROUTED = "mlp/experts/"
@@ -68,11 +68,14 @@ def adapt(layer: Layer, projections: Collection[str], config: LoraConfig) -> Lay
             if is_chosen:
                 module.add_adapter(config.lora_rank, config.scale, config.lora_dropout, config.use_dora)
             if config.lora_weight_qtype:
-                quantized.hold_quantized(module, config.lora_weight_qtype)
+                quantized.hold_quantized(module, "kernel", config.lora_weight_qtype)
         elif is_chosen:
             if config.lora_dropout or config.use_dora:
                 raise UserError("Adapters on routed experts take neither lora.lora_dropout nor lora.use_dora.")
             module.add_adapter(path.removeprefix(ROUTED), config.lora_rank, config.scale)
+    if isinstance(layer.mlp, MixtureOfExperts) and config.lora_weight_qtype and config.quantize_experts:
+        for name in EXPERT_KERNELS:
+            quantized.hold_quantized(layer.mlp, name, config.lora_weight_qtype)
     return layer
 
 

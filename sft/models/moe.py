@@ -14,6 +14,7 @@ from sft.models.mlp import Mlp
 from sft.models.spec import MoeSpec
 from sft.sharding import logical_axes, mesh_axes, on_each_device
 
+EXPERT_KERNELS = ("gate", "up", "down")
 # The routed experts' projections as LoRA knows them. As in peft, the gate and the values share an adapter's input side.
 EXPERT_PROJECTIONS = {"gate_up_proj": ("gate", "up"), "down_proj": ("down",)}
 
@@ -72,7 +73,7 @@ class MixtureOfExperts(nnx.Module):
         weights = {
             name: (variable[...], [inside.get(axis or "") for axis in logical_axes(variable)[-variable.ndim :]])
             for name, variable in sorted(vars(self).items())
-            if name.partition("_")[0] in ("gate", "up", "down")
+            if name.partition("_")[0] in EXPERT_KERNELS and not name.endswith("_scale")
         }
         expert_axes, width_axes, _ = mesh_axes(weights["gate"][1], self.gate.shape)
         spec, across = self.spec, experts.run_by_ring if self.use_ring else experts.run_by_all_to_all

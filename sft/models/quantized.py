@@ -9,19 +9,27 @@ import jax.numpy as jnp
 import qwix
 from flax import nnx
 
-from sft.models.basic import Linear, parameter
+from sft.models.basic import parameter
 from sft.sharding import logical_axes
 
 BLOCK = 64
 
 
-def hold_quantized(linear: Linear, qtype: str) -> None:
-    """Changes a projection that is still only shapes to hold codes, and a scale for each block of inputs."""
-    (outputs, inputs), axes = linear.kernel.shape, tuple(logical_axes(linear.kernel))
-    linear.kernel_scale = parameter((outputs, inputs // _block(inputs)), axes)
+def hold_quantized(module: nnx.Module, name: str, qtype: str) -> None:
+    """Changes a module's kernel, still only a shape, to codes. `<name>_scale` gets a scale for each block of inputs."""
+    kernel = getattr(module, name)
+    *rows, inputs = kernel.shape
+    setattr(module, f"{name}_scale", parameter((*rows, inputs // _block(inputs)), tuple(logical_axes(kernel))))
     # Two nf4 codes share a byte, since not every backend keeps 4-bit arrays packed.
-    codes = ((outputs, inputs // 2), jnp.uint8) if qtype == "nf4" else ((outputs, inputs), jnp.int8)
-    linear.kernel.set_raw_value(jax.ShapeDtypeStruct(*codes))
+    codes = ((*rows, inputs // 2), jnp.uint8) if qtype == "nf4" else (kernel.shape, jnp.int8)
+    kernel.set_raw_value(jax.ShapeDtypeStruct(*codes))
+
+
+def expand(module: nnx.Module) -> None:
+    """Replaces the codes of a module's own kernels by their values."""
+    for name, kernel in vars(module).items():
+        if isinstance(kernel, nnx.Variable) and is_quantized(kernel):
+            kernel.set_raw_value(dequantize(kernel[...], getattr(module, f"{name}_scale")[...]))
 
 
 def is_quantized(variable: nnx.Variable) -> bool:
@@ -35,10 +43,11 @@ def kernel_shape(codes: Any) -> tuple[int, ...]:
 
 @functools.partial(jax.jit, static_argnums=1)
 def quantize(kernel: jax.Array, code_dtype: Any) -> tuple[jax.Array, jax.Array]:
-    qtype, block = "nf4" if code_dtype == jnp.uint8 else jnp.int8, _block(kernel.shape[1])
-    array = qwix.quantize(kernel.astype(jnp.float32), qtype, channelwise_axes=[0], tiled_axes={1: block})
+    qtype, (*rows, inputs) = "nf4" if code_dtype == jnp.uint8 else jnp.int8, range(kernel.ndim)
+    blocks = {inputs: _block(kernel.shape[inputs])}
+    array = qwix.quantize(kernel.astype(jnp.float32), qtype, channelwise_axes=rows, tiled_axes=blocks)
     codes = array.qvalue.astype(code_dtype)
-    return codes[:, ::2] | codes[:, 1::2] << 4 if qtype == "nf4" else codes, array.scale
+    return codes[..., ::2] | codes[..., 1::2] << 4 if qtype == "nf4" else codes, array.scale
 
 
 def dequantize(codes: jax.Array, scale: jax.Array) -> jax.Array:

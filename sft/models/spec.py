@@ -178,6 +178,10 @@ class ModelSpec:
     """The width and activation of per-layer embeddings: a second table, from which every layer gets its own input."""
 
     @property
+    def has_experts(self) -> bool:
+        return any(isinstance(layer.mlp, MoeSpec) for layer in self.layers)
+
+    @property
     def groups(self) -> tuple[LayerGroup, ...]:
         """Splits the layers into scan groups. Each takes the repeating pattern that covers the most layers."""
         groups, start = [], 0

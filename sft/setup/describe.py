@@ -8,7 +8,6 @@ from flax import nnx
 from sft.config.schema import ModelKeys
 from sft.models.decoder import RESIDUAL_AXES, Decoder
 from sft.models.quantized import kernel_shape
-from sft.models.spec import MoeSpec
 from sft.setup import kernel_choice
 from sft.setup.run_spec import RunSpec
 from sft.sharding import Layout, logical_axes
@@ -40,7 +39,9 @@ def _describe_model(model: Decoder, config: ModelKeys, layout: Layout) -> None:
     text += f"; computing in {model.dtype} on {layout.mesh.size} x {layout.mesh.devices.flat[0].device_kind}"
     text += "".join(f", {axis}={size}" for axis, size in layout.mesh.shape.items() if size > 1)
     log.info("%s: %s; remat_policy=%s", config.model, text, model.remat_policy)
-    has_experts = any(isinstance(layer.mlp, MoeSpec) for layer in model.spec.layers)
+    has_experts = model.spec.has_experts
+    if has_experts and config.lora.lora_weight_qtype and not config.lora.quantize_experts:
+        log.warning("The routed experts, most of the weights, are not quantized. lora.quantize_experts=true adds them.")
     if adapters and has_experts and all(".kernel_" in path for path, _, _ in model.parameters(nnx.LoRAParam)):
         log.info(
             "The routed experts get no adapters, and stay frozen. lora.lora_module_path='_proj|experts' adds them."

@@ -30,7 +30,9 @@ def savings(spec: RunSpec) -> Iterator[Changes]:
         yield {"lora.enable_lora": True}
     yield {"weight_dtype": "bfloat16"}
     if adapts:
-        yield {"lora.enable_lora": True, "lora.lora_weight_qtype": "nf4"}
+        yield (qlora := {"lora.enable_lora": True, "lora.lora_weight_qtype": "nf4"})
+        if spec.base.spec.has_experts:
+            yield qlora | {"lora.quantize_experts": True}
     length = config.max_target_length
     while (length := length // 2) >= 256 and length % (train or eval).ways("activation_length") == 0:
         yield {"max_target_length": length}

@@ -59,6 +59,7 @@ def run_identity(spec: RunSpec, data: Data) -> dict[str, Any]:
         "teacher": spec.teacher and model_identity(*spec.teacher),
         "restored adapter": spec.base.adapter and spec.base.adapter.files().fingerprint(),
         "trainable_parameters_mask": list(config.trainable_parameters_mask),
+        "lora.quantize_experts": config.lora.quantize_experts,
         "data shares": [share for _, share in data.train.packing.mix] or None,
         "optimizer state": _optimizer_state(config),
         "optimizer": config.opt_type

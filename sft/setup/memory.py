@@ -15,6 +15,7 @@ from sft.config.units import GIB
 from sft.data.batches import BatchShape
 from sft.models.decoder import Decoder
 from sft.models.kernels.loss import chunk_size, spreads_vocabulary
+from sft.models.quantized import kernel_shape
 from sft.models.spec import LayerSpec
 from sft.sharding import Layout
 
@@ -66,7 +67,7 @@ def estimate(
     split = layout.ways("activation_heads")
     saved = tokens * width * sum(_saved_size(x, spec.hidden_size, remat_policy, split) for x in spec.layers) * trains
 
-    one_layer = sum(math.prod(v.shape[1:]) / len(spec.groups) for layers, v in variables if layers) / split
+    one_layer = sum(math.prod(kernel_shape(v)[1:]) / len(spec.groups) for layers, v in variables if layers) / split
     scratch = max(layer.mixer.scratch_bytes(layout.platform, length) for layer in spec.layers) / split
     widest = max(_saved_size(layer, spec.hidden_size, "minimal", split) for layer in spec.layers)
     in_a_layer = one_layer * width * 2 + scratch + tokens * 3 * widest * width

@@ -31,6 +31,7 @@ FIRST_INPUTS = {
     "optimizer state": None,
     "objective": "CrossEntropy",
     "trainable_parameters_mask": [],
+    "lora.quantize_experts": False,
 }
 FIRST_INPUTS |= {"lora.use_rslora": False, "lora.use_dora": False, "restored adapter": None, "data shares": None}
 FINISHED = ("finished", "target_reached", "stopped_early")

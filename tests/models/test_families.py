@@ -18,6 +18,7 @@ from sft.models import generation, sampling
 from tests import reference, tiny
 
 LORA = {"enable_lora": True, "lora_rank": 4, "lora_alpha": 12}
+WITH_EXPERTS = ["qwen3_moe", "deepseek_v3", "mixtral", "qwen3_5_moe_text", "gemma4_text with experts", "gpt_oss"]
 PROMPTS = ["the cat", "why the old dog sees a small green bird and then eats the stone"]
 
 
@@ -89,12 +90,22 @@ def test_qlora_trains_on_a_base_close_to_the_original(finetune, keys, eval_chats
     assert error / 4 < (before - after).norm() / before.norm() < error
 
 
-@pytest.mark.parametrize(
-    "family",
-    tiny.in_ci(
-        ["qwen3_moe", "deepseek_v3", "mixtral", "qwen3_5_moe_text", "gemma4_text with experts", "gpt_oss"], "gpt_oss"
-    ),
-)
+@pytest.mark.parametrize("family", tiny.in_ci(WITH_EXPERTS, "gpt_oss"))
+def test_qlora_can_hold_split_experts_in_4_bits(finetune, model_folder, eval_chats, tmp_path, family):
+    lora = LORA | {"lora_weight_qtype": "nf4", "quantize_experts": True, "lora_module_path": "experts/down_proj"}
+    run = finetune(4, model=model_folder(family), lora=lora, ici_expert_parallelism=2, ici_tensor_parallelism=2)
+    run.export(tmp_path / "merged")
+    before, after = map(reference.load, (model_folder(family), tmp_path / "merged"))
+    assert_scores_as_the_run(after, run, eval_chats)
+    errors = [
+        ((x - after.get_parameter(name)).norm() / x.norm()).item()
+        for name, x in before.named_parameters()
+        if name.endswith(".experts.gate_up_proj")
+    ]
+    assert min(errors) > 0.03 and max(errors) < 0.12
+
+
+@pytest.mark.parametrize("family", tiny.in_ci(WITH_EXPERTS, "gpt_oss"))
 def test_lora_on_experts_equals_peft_with_split_experts(finetune, model_folder, chats, eval_chats, tmp_path, family):
     keys = {"model": model_folder(family), "lora": LORA | {"lora_module_path": "o_proj|/experts"}}
     keys |= {"ici_expert_parallelism": 2, "ici_tensor_parallelism": 2}
@@ -125,9 +136,8 @@ def test_a_split_sequence_with_split_heads_and_other_rules_for_eval(finetune, mo
 @pytest.mark.exhaustive
 @pytest.mark.parametrize("family", tiny.FAMILIES)
 def test_qlora_in_bfloat16_learns_answers_and_exports(finetune, model_folder, eval_chats, tmp_path, family):
-    run = finetune(
-        model=model_folder(family), lora=LORA | {"lora_weight_qtype": "int8"}, dtype="bfloat16", report_prompts=1
-    )
+    lora = LORA | {"lora_weight_qtype": "int8", "quantize_experts": True}
+    run = finetune(model=model_folder(family), lora=lora, dtype="bfloat16", report_prompts=1)
     assert len(run.answers["examples"]) == 1
     run.export(tmp_path / "merged")
     loss = reference.mean_loss(reference.load(tmp_path / "merged"), reference.encode(eval_chats)).item()

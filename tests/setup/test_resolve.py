@@ -33,14 +33,21 @@ def test_the_estimate_counts_the_state_that_the_optimizer_really_has():
     assert (momentum - sgd, adamw - sgd) == pytest.approx((shard_of_weights, 2 * shard_of_weights), rel=1e-3)
 
 
-@pytest.mark.parametrize(("gib", "advice"), [(22, "fits with lora.enable_lora=true"), (11, "weight_dtype=bfloat16")])
-def test_a_run_that_cannot_fit_is_refused_offline_with_keys_that_do_fit(monkeypatch, use_devices, gib, advice):
+@pytest.mark.parametrize(
+    ("model", "gib", "advice"),
+    [
+        ("gemma2-2b", 22, "fits with lora.enable_lora=true"),
+        ("gemma2-2b", 11, "weight_dtype=bfloat16"),
+        ("gpt-oss-20b", 32, "lora.quantize_experts=true"),
+    ],
+)
+def test_a_run_that_cannot_fit_is_refused_offline_with_keys_that_do_fit(monkeypatch, use_devices, model, gib, advice):
     use_devices(1)
     monkeypatch.setattr(memory, "device_memory", lambda device: gib * 2**30)
     with pytest.raises(UserError, match=advice) as refusal:
-        tiny.run_spec({"model": "gemma2-2b"})
+        tiny.run_spec({"model": model})
     keys = dict(word.split("=") for word in str(refusal.value).partition("fits with ")[2].partition(" (")[0].split())
-    assert tiny.run_spec({"model": "gemma2-2b"} | keys).needed_memory <= gib * 2**30
+    assert tiny.run_spec({"model": model} | keys).needed_memory <= gib * 2**30
 
 
 @pytest.mark.parametrize(("rows", "policy"), [(1, "minimal"), (32, "full")])
