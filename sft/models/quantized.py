@@ -43,9 +43,10 @@ def kernel_shape(codes: Any) -> tuple[int, ...]:
 
 @functools.partial(jax.jit, static_argnums=1)
 def quantize(kernel: jax.Array, code_dtype: Any) -> tuple[jax.Array, jax.Array]:
-    qtype, (*rows, inputs) = "nf4" if code_dtype == jnp.uint8 else jnp.int8, range(kernel.ndim)
-    blocks = {inputs: _block(kernel.shape[inputs])}
-    array = qwix.quantize(kernel.astype(jnp.float32), qtype, channelwise_axes=rows, tiled_axes=blocks)
+    qtype = "nf4" if code_dtype == jnp.uint8 else jnp.int8
+    *row_axes, input_axis = range(kernel.ndim)
+    blocks = {input_axis: _block(kernel.shape[input_axis])}
+    array = qwix.quantize(kernel.astype(jnp.float32), qtype, channelwise_axes=row_axes, tiled_axes=blocks)
     codes = array.qvalue.astype(code_dtype)
     return codes[..., ::2] | codes[..., 1::2] << 4 if qtype == "nf4" else codes, array.scale
 
