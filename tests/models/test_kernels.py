@@ -104,8 +104,9 @@ def test_training_through_a_kernel_matches_pytorch_and_the_run_opens_without_it(
     reference.assert_matches(run, reference.full(model_folder("gemma2"), chats, eval_chats))
 
 
-def lower(spec, platform, length=1000):
+def lower(spec, platform):
     """The module of a trie's attention and its gradient. It takes no compiler for the platform."""
+    length = {"gpu": 1000, "tpu": 4096}[platform]  # The GPU kernel must pad to whole tiles. Splash takes only those.
     sizes = [(spec.heads, spec.head_dim), (spec.kv_heads, spec.head_dim), (spec.kv_heads, spec.value_dim)]
     arrays = [jax.ShapeDtypeStruct((2, length, *size), jnp.bfloat16) for size in sizes]
     sinks = jax.ShapeDtypeStruct((spec.heads,), jnp.float32) if getattr(spec, "sinks", False) else None
@@ -123,10 +124,10 @@ def lower(spec, platform, length=1000):
 
 
 @pytest.mark.parametrize("platform", KERNEL_CALLS)
-@pytest.mark.parametrize("preset", tiny.in_ci(presets(), "gemma2-2b", "gpt-oss-20b", "deepseek3-test"))
+@pytest.mark.parametrize("preset", tiny.in_ci(presets(), "gemma2-2b", "smollm2-135m", "gpt-oss-20b", "deepseek3-test"))
 def test_a_presets_attention_lowers_to_three_fused_kernels(preset, platform):
     mixers = {layer.mixer for layer in read_architecture(presets()[preset].hf_config, "")[1].layers}
-    modules = [lower(mixer, platform, 4096) for mixer in mixers if isinstance(mixer, AttentionSpec)]
+    modules = [lower(mixer, platform) for mixer in mixers if isinstance(mixer, AttentionSpec)]
     assert {module.count(f"custom_call @{KERNEL_CALLS[platform]}") for module in modules} == {3}
 
 
