@@ -1,5 +1,7 @@
 """The CPU's hand-written products against NumPy, in the forms for CPUs with and without AVX-512."""
 
+import re
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -22,7 +24,8 @@ def test_a_product_and_its_gradients_are_numpys(monkeypatch, has_avx512, transpo
 
     with jax.set_mesh(jax.sharding.Mesh(jax.devices("cpu")[:1], ("data",))):
         assert matmul.is_one_cpu()
-        assert ("layout_constraint" in str(jax.make_jaxpr(both_ways)(x, matrix))) == has_avx512
+        copied = re.findall(r"f32\[(\d),6\] = layout_constraint", str(jax.make_jaxpr(both_ways)(x, matrix)))
+        assert copied == ["5"] * has_avx512  # `x`, which is narrower than `d_y`.
         found = both_ways(x, matrix)
     for ours, expected in zip(found, (x @ matrix, d_y @ matrix.T, x.T @ d_y), strict=True):
         np.testing.assert_allclose(ours, expected, atol=1e-5)

@@ -212,7 +212,7 @@ def _loop(
             d_x = constrain(einsum("abtv,ve->abte", d_logits, matrix), *SHARDS, None, None).astype(x.dtype)
             d_hidden = jax.lax.dynamic_update_slice_in_dim(d_hidden, d_x, index * chunk, 2)
         if want_table:
-            if is_one_cpu():
+            if is_one_cpu() and x.dtype == jnp.bfloat16:  # In float32, its copy of the logits does not pay.
                 more = summed_outer_products(d_logits[0, 0], x[0, 0])
             else:
                 more = einsum("abtv,abte->ve" if is_spread else "abtv,abte->abve", d_logits, x)

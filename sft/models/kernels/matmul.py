@@ -29,8 +29,7 @@ def summed_outer_products(a: Float[Array, "rows m"], b: Float[Array, "rows n"]) 
     """`a.T @ b` in float32, on one CPU."""
     if not has_avx512():  # Copying `a` into the other layout would cost more than it gains.
         return _product(a.T, b, False)
-    row_major = Layout((0, 1))  # The constraints keep XLA from folding the transposition into the product.
-    return with_layout_constraint(_product(with_layout_constraint(a.T, row_major), b, False), row_major)
+    return _row_major(_product(_row_major(a.T), b, False))
 
 
 def is_one_cpu() -> bool:
@@ -42,6 +41,21 @@ def _product(x: Array, matrix: Array, transposed: bool) -> Array:
     return jax.lax.dot_general(x, matrix, (((1,), (int(transposed),)), ((), ())), preferred_element_type=jnp.float32)
 
 
+def _row_major(x: Array) -> Array:
+    """Keeps XLA from folding a transposition into the product beside it."""
+    return with_layout_constraint(x, Layout((0, 1)))
+
+
+def _matrix_gradient(a: Array, b: Array) -> Array:
+    """`a.T @ b`, copying the narrower factor.
+
+    XLA recomputes an MLP's activation inside that copy with strided reads, which can cost more than the product.
+    """
+    if has_avx512() and a.shape[1] > b.shape[1]:
+        return _row_major(summed_outer_products(b, a).T)
+    return summed_outer_products(a, b)
+
+
 @functools.partial(jax.custom_vjp, nondiff_argnums=(2,))
 def _on_cpu(x: Array, matrix: Array, transposed: bool) -> Array:
     return _product(x, matrix, transposed).astype(x.dtype)
@@ -49,7 +63,7 @@ def _on_cpu(x: Array, matrix: Array, transposed: bool) -> Array:
 
 def _backward(transposed: bool, saved: Any, d_y: Array) -> Any:
     x, matrix = saved
-    d_matrix = summed_outer_products(d_y, x) if transposed else summed_outer_products(x, d_y)
+    d_matrix = _matrix_gradient(d_y, x) if transposed else _matrix_gradient(x, d_y)
     return _product(d_y, matrix, not transposed).astype(x.dtype), d_matrix.astype(matrix.dtype)
 
 
