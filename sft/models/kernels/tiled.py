@@ -116,13 +116,14 @@ def _backward(spec: AttentionSpec, saved: Any, d_y: Array) -> Any:
             d_q_t, d_k, d_v = sums
             scores, visible = _scores(q_t, k[j], queries, keys.map(lambda x: x[j]), spec)
             weights = jnp.exp(jnp.where(visible, scores, HIDDEN) - normalizer[:, None])
-            d_scores = weights * (_matmul(v[j], d_y_t) - mean) * spec.query_scale
+            d_scores = weights * (_matmul(v[j], d_y_t) - mean)
             if spec.soft_cap:
                 d_scores *= 1 - (scores / spec.soft_cap) ** 2
             weights, d_scores = weights.astype(q.dtype), d_scores.astype(q.dtype)
-            d_k = d_k.at[j].set(d_k[j] + _matmul(d_scores, q))
+            d_k = d_k.at[j].set(d_k[j] + _matmul(d_scores, q) * spec.query_scale)
             d_v = d_v.at[j].set(d_v[j] + _matmul(weights, d_y))
-            return d_q_t + _matmul(k_t[j], d_scores), d_k, d_v
+            # Scaled here and not above: XLA's CPU back end runs a bare sum in place several times slower.
+            return d_q_t + _matmul(k_t[j], d_scores) * spec.query_scale, d_k, d_v
 
         d_q_t, *d_kv = jax.lax.fori_loop(0, count, add_keys, (jnp.zeros(q_t.shape), *d_kv))
         return d_kv, d_q_t.astype(q.dtype).mT
