@@ -71,7 +71,7 @@ class Split:
         rows = keys.per_device_batch_size * devices * keys.gradient_accumulation_steps
         return (
             f"On {devices} device(s), an update holds about {rows * len(self.examples) / len(self.rows):,.0f} "
-            f"examples, and an epoch makes {math.ceil(len(self.rows) / rows):,} update(s)"
+            f"example(s), and an epoch makes {math.ceil(len(self.rows) / rows):,} update(s)"
         )
 
 
