@@ -51,6 +51,9 @@ YARN = {"rope_type": "yarn", "rope_theta": 100.0, "factor": 4.0, "original_max_p
 QWEN3_5 = {"layer_types": ["linear_attention", "linear_attention", "full_attention"], "num_hidden_layers": 3}
 QWEN3_5 |= {"head_dim": 16, "linear_num_key_heads": 2, "linear_num_value_heads": 4, "linear_key_head_dim": 8}
 QWEN3_5 |= {"linear_value_head_dim": 12, "rope_theta": 50.0}
+# Linear attention normalizes outputs that can be near zero. With the usual epsilon, changing the weights by 1e-7 moves
+# PyTorch's own gradient norm by 1e-2 within four steps; with this one, by less than 1e-5.
+QWEN3_5 |= {"rms_norm_eps": 0.01}
 GEMMA4 = {"head_dim": 8, "global_head_dim": 16, "sliding_window": 5, "final_logit_softcapping": 3.0}
 GEMMA4 |= {"vocab_size_per_layer_input": VOCAB_SIZE, "layer_types": ["sliding_attention", "full_attention"]}
 GRANITE = {"embedding_multiplier": 3.0, "attention_multiplier": 0.2, "residual_multiplier": 0.4, "logits_scaling": 2.0}
