@@ -27,9 +27,9 @@ def matmul(x: Float[Array, "*rows inputs"], matrix: Array, *, transposed: bool) 
 
 def summed_outer_products(a: Float[Array, "rows m"], b: Float[Array, "rows n"]) -> Float[Array, "m n"]:
     """`a.T @ b` in float32, on one CPU."""
-    if not has_avx512():  # Copying `a` into the other layout would cost more than it gains.
-        return _product(a.T, b, False)
-    return _row_major(_product(_row_major(a.T), b, False))
+    # Without AVX-512, copying `a` into the other layout would cost more than it gains. Fixing the result's layout keeps
+    # XLA from swapping the factors, which makes a narrow product several times slower.
+    return _row_major(_product(_row_major(a.T) if has_avx512() else a.T, b, False))
 
 
 def is_one_cpu() -> bool:

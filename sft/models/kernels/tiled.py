@@ -105,18 +105,18 @@ def _forward(
 
 def _backward(spec: AttentionSpec, saved: Any, d_y: Array) -> Any:
     q, k, v, sinks, queries, keys, visits, y, normalizer = saved
-    k_t = k.mT
+    k_t, means = k.mT, (d_y.astype(jnp.float32) * y).sum(axis=-1)
 
     def query_tile(d_kv: Any, tile: Any) -> Any:
-        q, queries, (tiles, count), y, normalizer, d_y = tile
-        q_t, d_y_t, mean = q.mT, d_y.mT, (d_y.astype(jnp.float32) * y).sum(axis=-1)[:, None]
+        q, queries, (tiles, count), mean, normalizer, d_y = tile
+        q_t, d_y_t = q.mT, d_y.mT
 
         def add_keys(turn: Array, sums: Any) -> Any:
             j = tiles[turn]
             d_q_t, d_k, d_v = sums
             scores, visible = _scores(q_t, k[j], queries, keys.map(lambda x: x[j]), spec)
             weights = jnp.exp(jnp.where(visible, scores, HIDDEN) - normalizer[:, None])
-            d_scores = weights * (_matmul(v[j], d_y_t) - mean)
+            d_scores = weights * (_matmul(v[j], d_y_t) - mean[:, None])
             if spec.soft_cap:
                 d_scores *= 1 - (scores / spec.soft_cap) ** 2
             weights, d_scores = weights.astype(q.dtype), d_scores.astype(q.dtype)
@@ -129,7 +129,7 @@ def _backward(spec: AttentionSpec, saved: Any, d_y: Array) -> Any:
         return d_kv, d_q_t.astype(q.dtype).mT
 
     zeros = [jnp.zeros(k.shape), jnp.zeros(v.shape)]
-    (d_k, d_v), d_q = jax.lax.scan(query_tile, zeros, (q, queries, visits, y, normalizer, d_y))
+    (d_k, d_v), d_q = jax.lax.scan(query_tile, zeros, (q, queries, visits, means, normalizer, d_y))
     d_sinks = None if sinks is None else sinks_gradient(y, d_y, normalizer, sinks)
     return d_q, d_k.astype(k.dtype), d_v.astype(v.dtype), d_sinks, None, None, None
 
