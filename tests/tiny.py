@@ -132,6 +132,7 @@ FAMILIES = {
         "rope_parameters": YARN | {"truncate": False},
     },
     "phi3": {
+        "rms_norm_eps": 0.001,  # With the usual one, rounding alone moves PyTorch's own results by 4e-5 in four steps.
         "partial_rotary_factor": 0.75,
         "sliding_window": 9,
         "original_max_position_embeddings": 24,
