@@ -13,7 +13,7 @@ import tempfile
 import time
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import peft
@@ -31,8 +31,18 @@ TOLERANCES = {"learning/loss": 0.005, "learning/grad_norm": 0.03}
 LEARNING_RATE, LORA_RANK, WARM_UP_STEPS = 1e-4, 8, 3
 
 
-def ours(folder: Path, **keys: Any) -> sft.Run:
+class Sizes(NamedTuple):
+    """Named as the keys that set them."""
+
+    steps: int
+    gradient_accumulation_steps: int
+    per_device_batch_size: int
+    max_target_length: int
+
+
+def ours(folder: Path, sizes: Sizes, **keys: Any) -> sft.Run:
     """In a process of its own, which gives the card back when it ends."""
+    keys |= sizes._asdict()
     keys |= {"dataset_type": "synthetic", "enable_data_shuffling": False, "enable_checkpointing": False}
     keys |= {"dtype": "bfloat16", "learning_rate": LEARNING_RATE, "lr_schedule_type": "constant"}
     keys |= {"base_output_directory": folder.parent, "run_name": folder.name}
@@ -40,17 +50,20 @@ def ours(folder: Path, **keys: Any) -> sft.Run:
     return sft.open_run(folder)
 
 
-def theirs(model: Any, rows: int, length: int, steps: int, in_bfloat16: bool) -> Iterator[dict[str, float]]:
+def theirs(model: Any, sizes: Sizes, in_bfloat16: bool) -> Iterator[dict[str, float]]:
     """Fused AdamW, on the tokens that `dataset_type=synthetic` gives."""
+    steps, accumulation, rows, length = sizes
     examples = synthetic_examples("train", SYNTHETIC_TRAIN_ROWS, length, model.config.vocab_size, 0)
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
     optimizer = torch.optim.AdamW(trained, LEARNING_RATE, weight_decay=0, fused=True)
-    for step in range(steps):
-        batch = np.stack([examples[step * rows + row][0] for row in range(rows)])
-        ids, started = torch.tensor(batch, dtype=torch.long, device=model.device), time.perf_counter()
-        with torch.autocast(model.device.type, torch.bfloat16, enabled=in_bfloat16):
-            loss = model(ids, labels=ids, use_cache=False).loss
-        loss.backward()
+    tokens = np.stack([examples[row % SYNTHETIC_TRAIN_ROWS][0] for row in range(steps * accumulation * rows)])
+    for batch in torch.tensor(tokens, dtype=torch.long, device=model.device).reshape(sizes):
+        loss, started = torch.zeros((), device=model.device), time.perf_counter()
+        for ids in batch:  # Every microbatch has as many targets, so their means weigh the same.
+            with torch.autocast(model.device.type, torch.bfloat16, enabled=in_bfloat16):
+                share = model(ids, labels=ids, use_cache=False).loss / accumulation
+            share.backward()
+            loss += share.detach()
         norm = torch.nn.utils.clip_grad_norm_(trained, 1.0)
         optimizer.step()
         optimizer.zero_grad()
@@ -64,9 +77,9 @@ def make_model(shape: dict[str, Any], attention: str, device: str) -> Any:
 
 
 def agrees_with_pytorch(folder: Path, small: Any, attention: str) -> bool:
-    sizes = {"per_device_batch_size": 2, "max_target_length": 256, "steps": 3}
-    found = ours(folder / "parity", model=folder / "small", attention=attention, **sizes).metrics
-    expected, agrees = list(theirs(small, 2, 256, 3, in_bfloat16=False)), True
+    sizes = Sizes(steps=3, gradient_accumulation_steps=2, per_device_batch_size=2, max_target_length=256)
+    found = ours(folder / "parity", sizes, model=folder / "small", attention=attention).metrics
+    expected, agrees = list(theirs(small, sizes, in_bfloat16=False)), True
     for key, tolerance in TOLERANCES.items():
         gap = max(abs(a[key] / b[key] - 1) for a, b in zip(found, expected, strict=True))
         print(f"{key}: within {gap:.1e} of PyTorch's; {tolerance:.0e} is allowed")
@@ -74,23 +87,24 @@ def agrees_with_pytorch(folder: Path, small: Any, attention: str) -> bool:
     return agrees
 
 
-def time_theirs(method: str, options: argparse.Namespace) -> tuple[list[float], int]:
+def time_theirs(method: str, sizes: Sizes, on_cpu: bool) -> tuple[list[float], int]:
     """Seconds of each step, and peak bytes. As ours does, LoRA keeps float32 adapters on a bfloat16 base."""
     gc.collect()
     # SDPA leaves out Gemma's soft cap on attention, but is the faster choice.
-    model = make_model(PARITY_SHAPE, "sdpa", "cpu") if options.cpu else make_model({}, "sdpa", "cuda")
+    model = make_model(PARITY_SHAPE, "sdpa", "cpu") if on_cpu else make_model({}, "sdpa", "cuda")
     if method == "lora":
         model = peft.get_peft_model(model.bfloat16(), peft.LoraConfig(r=LORA_RANK, target_modules="all-linear"))
-    if not options.cpu:
+    if not on_cpu:
         torch.cuda.reset_peak_memory_stats()
-    times = [step["time"] for step in theirs(model, options.rows, options.length, options.steps, in_bfloat16=True)]
-    return times, 0 if options.cpu else torch.cuda.max_memory_allocated()
+    times = [step["time"] for step in theirs(model, sizes, in_bfloat16=True)]
+    return times, 0 if on_cpu else torch.cuda.max_memory_allocated()
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter)
     parser.add_argument("--methods", nargs="+", default=["full", "lora"], choices=["full", "lora"])
-    parser.add_argument("--rows", type=int, default=1, help="rows in a batch")
+    parser.add_argument("--rows", type=int, default=1, help="rows in a microbatch")
+    parser.add_argument("--accumulation", type=int, default=4, help="microbatches in an update")
     parser.add_argument("--length", type=int, default=2048, help="tokens in a row")
     parser.add_argument("--steps", type=int, default=23, help=f"of which the first {WARM_UP_STEPS} are not timed")
     parser.add_argument("--cpu", action="store_true", help="try this script out with no GPU, on the small model")
@@ -98,26 +112,27 @@ def main() -> int:
     if not (options.cpu or torch.cuda.is_available()):
         parser.error("torch finds no GPU. Install a CUDA build of it, or add --cpu.")
     os.environ.setdefault("CUDA_VISIBLE_DEVICES", "0")
+    sizes = Sizes(options.steps, options.accumulation, options.rows, options.length)
 
     # All our runs come first, since torch keeps its hold on the card.
     with tempfile.TemporaryDirectory() as temporary:
         folder, small, runs = Path(temporary), make_model(PARITY_SHAPE, "eager", "cpu"), {}
         small.save_pretrained(folder / "small")
         agrees = agrees_with_pytorch(folder, small, "dot_product" if options.cpu else "flash")
-        keys = {"model": folder / "small" if options.cpu else "gemma2-2b", "weights": "random", "steps": options.steps}
-        keys |= {"per_device_batch_size": options.rows, "max_target_length": options.length}
+        keys = {"model": folder / "small" if options.cpu else "gemma2-2b", "weights": "random"}
         for method in options.methods:
             lora = {"lora.enable_lora": True, "lora.lora_rank": LORA_RANK} if method == "lora" else {}
-            run = ours(folder / method, **keys, **lora)
+            run = ours(folder / method, sizes, **keys, **lora)
             runs[method] = run.metrics, run.summary["peak_memory_bytes"]
 
     print("| Method | Trainer | Tokens/s | MFU | Peak GiB |\n|---|---|---|---|---|")
     for method, (lines, peak) in runs.items():
         busy_seconds = lines[0].get("perf/mfu", 0) * lines[0]["perf/step_time_seconds"]
         results = {"sft": ([line["perf/step_time_seconds"] for line in lines], peak)}
-        for name, (times, memory) in (results | {"transformers": time_theirs(method, options)}).items():
+        for name, (times, memory) in (results | {"transformers": time_theirs(method, sizes, options.cpu)}).items():
             seconds = statistics.median(times[WARM_UP_STEPS:])
-            speed, mfu = options.rows * options.length / seconds, f"{busy_seconds / seconds:.0%}" * bool(busy_seconds)
+            speed = options.accumulation * options.rows * options.length / seconds
+            mfu = f"{busy_seconds / seconds:.0%}" * bool(busy_seconds)
             print(f"| {method} | {name} | {speed:,.0f} | {mfu} | {f'{memory / 2**30:.1f}' if memory else ''} |")
     return int(not agrees)
 

@@ -76,7 +76,8 @@ def run(options: argparse.Namespace) -> int:
             sys.exit(f"The wheels do not install. Pack them with --python-version={get_python_version()}.")
         env = os.environ | {"PYTHONPATH": f"{ROOT}{os.pathsep}{site}", "PYTHONUNBUFFERED": "1", "HF_HUB_OFFLINE": "1"}
         env["SFT_TEST_PLATFORM"] = "cpu" if options.cpu else "cuda"
-        benchmark = ["scripts/benchmark_gpu.py", *(["--cpu", "--length=256", "--steps=5"] if options.cpu else [])]
+        small = ["--cpu", "--length=256", "--steps=5", "--accumulation=1"]
+        benchmark = ["scripts/benchmark_gpu.py", *(small if options.cpu else [])]
         tests = ["-m", "pytest", "--verbose", "--tb=short", "--numprocesses=auto", "--maxprocesses=12", *TESTS]
         # One after the other, so that the tests do not slow the benchmark. They get whatever time it leaves.
         results = {}
