@@ -11,9 +11,9 @@ from tunix.sft import hooks
 from sft.data.batching.batches import Batch, Tokens
 from sft.metrics.clock import StepClock
 from sft.metrics.logger import BufferedLogger, Counts
+from sft.training.feed import TrainFeed
 from sft.training.objectives.base import LOG_PROBS
-
-PREFETCH = grain.ReadOptions(num_threads=1, prefetch_buffer_size=2)
+from sft.training.source import PREFETCH
 
 
 class Hooks(hooks.TrainingHooks, hooks.DataHooks):
@@ -27,33 +27,31 @@ class Hooks(hooks.TrainingHooks, hooks.DataHooks):
         clock: StepClock,
         logger: BufferedLogger,
         flops: Callable[[np.ndarray, int], float],
-        train: grain.MapDataset[Batch] | None,
+        train: TrainFeed | None,
         eval: grain.MapDataset[Batch] | None,
         is_interrupted: Callable[[], bool] = lambda: False,
         on_log_probs: Callable[[Batch, Any], None] | None = None,
     ) -> None:
         self._clock, self._logger, self._flops, self._train, self._eval = clock, logger, flops, train, eval
         self._is_interrupted, self._on_log_probs = is_interrupted, on_log_probs
-        self._train_batches: Iterator[Batch] = iter(())
         self._eval_batches: Iterator[Batch] = iter(())
         self._batch: Any = None
         self._eval_index = 0
-        self._cleanup = contextlib.ExitStack()
 
     def on_train_start(self, train_ctx: Any) -> None:
-        if self._train is not None and train_ctx.train_steps < len(self._train):
-            batches = iter(self._train[train_ctx.train_steps :].to_iter_dataset(PREFETCH))
-            self._train_batches = self._cleanup.enter_context(contextlib.closing(batches))
+        """Unused: the feed starts with its first batch."""
 
     def load_next_train_batch(self, train_ctx: Any) -> Tokens | None:
-        return self._load(self._train_batches) if train_ctx.between_steps() else None
+        assert self._train
+        self._batch = self._train.next() if train_ctx.between_steps() else None
+        return self._batch and self._batch.tokens
 
     def on_train_step_start(self, train_ctx: Any) -> None:
         self._clock.start()
 
     def on_train_step_dispatched(self, train_ctx: Any, metrics: Any) -> None:
         timed, batch = self._clock.stop("train", metrics), self._batch
-        counts = Counts(batch.total_length, len(batch.work.positions), self._flops(*batch.work))
+        counts = Counts(batch.total_length, len(batch.work.positions), self._flops(*batch.work), batch.metrics)
         self._logger.add_train(train_ctx.train_steps + 1, timed, batch.examples, counts)
         self._logger.flush(keep=1)
 
@@ -61,7 +59,8 @@ class Hooks(hooks.TrainingHooks, hooks.DataHooks):
         """Unused: Tunix calls it a step late, after whatever eval came between, and never for the last step."""
 
     def on_train_end(self, train_ctx: Any) -> None:
-        self._cleanup.close()
+        assert self._train
+        self._train.close()
         self._logger.sync()
 
     @contextlib.contextmanager
@@ -72,7 +71,11 @@ class Hooks(hooks.TrainingHooks, hooks.DataHooks):
             yield
 
     def load_next_eval_batch(self, train_ctx: Any) -> Tokens | None:
-        return None if self._eval_index and self._is_interrupted() else self._load(self._eval_batches)
+        if self._eval_index and self._is_interrupted():
+            return None
+        with self._clock.loading():
+            self._batch = next(self._eval_batches, None)
+        return self._batch and self._batch.tokens
 
     def on_eval_step_start(self, train_ctx: Any) -> None:
         self._clock.start()
@@ -89,8 +92,3 @@ class Hooks(hooks.TrainingHooks, hooks.DataHooks):
 
     def on_eval_step_end(self, train_ctx: Any, eval_loss: float) -> None:
         """Unused: `eval_loss` is not weighted by tokens, and reading it would stall the loop."""
-
-    def _load(self, batches: Iterator[Batch]) -> Tokens | None:
-        with self._clock.loading():
-            self._batch = next(batches, None)
-        return self._batch and self._batch.tokens

@@ -31,6 +31,6 @@ def evaluate(
     from sft.jobs.loop import evaluate_once  # Imports Tunix, which takes seconds.
 
     with compilation_cache(spec.config.jax_cache_dir):
-        prepared = prepare_objective(spec, data, (), lambda: load_base(spec), run and run.folder)
+        prepared = prepare_objective(spec, data, None, lambda: load_base(spec), run and run.folder)
         model, step = loaded or open_model(spec, checkpoint), checkpoint.step if checkpoint else 0
         return evaluate_once(spec, model, data.eval, scorer, prepared["eval"], step)

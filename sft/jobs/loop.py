@@ -18,7 +18,7 @@ from sft.config.schema import Config
 from sft.data.batching.batches import Batch, eval_batches, lengths_in
 from sft.data.batching.split import Split
 from sft.data.prepare import Data
-from sft.errors import Interrupted, RunFailed
+from sft.errors import Interrupted, RunFailed, UserError
 from sft.inference.scoring import Scorer
 from sft.jobs.preparation import Prepared, prepare_objective
 from sft.metrics.best import Ranking
@@ -36,8 +36,9 @@ from sft.sharding.hosts import MaxOverHosts, fail_together, is_leader, on_leader
 from sft.storage import checkpoints
 from sft.storage.run_folder import RunFolder
 from sft.training.callbacks import Callback, Checkpointing, Evaluation, Profiler, Stopping
-from sft.training.feed import feed
+from sft.training.feed import TrainFeed, placer
 from sft.training.optimizer import create_optimizer, learning_rate_schedule, sharded_optimizer
+from sft.training.source import BatchSource, Start
 from sft.training.steps import EvalStep, Steps, TrainStep
 
 log = logging.getLogger(__name__)
@@ -47,15 +48,15 @@ def fit(
     spec: RunSpec,
     decoder: Decoder,
     data: Data,
-    batches: grain.MapDataset[Batch],
+    source: BatchSource,
     folder: RunFolder,
     clock: StepClock,
     display: Sink | None,
     scorer: Scorer | None,
 ) -> str:
     """Trains from the newest checkpoint. Returns the status of a run that is complete, and raises for any other."""
-    config, layout, last_step = spec.config, spec.train_layout, len(batches)
-    prepared = prepare_objective(spec, data, batches, lambda: decoder, folder)
+    config, layout, last_step = spec.config, spec.train_layout, source.steps
+    prepared = prepare_objective(spec, data, source, lambda: decoder, folder)
     model = TunixMaxTextAdapter(decoder, open_teacher(spec))
     schedule = learning_rate_schedule(config, last_step)
     with jax.set_mesh(layout.mesh), nn.logical_axis_rules(layout.rules):
@@ -66,8 +67,9 @@ def fit(
         if config.enable_checkpointing:
             at_once = _checkpoints_at_once(config, last_step - first_step)
             on_leader(lambda: checkpoints.check_room(folder.checkpoints, state, at_once))
-        assert data.train
-        lengths = lengths_in(batches[first_step:] if first_step < last_step else batches, data.train)
+        lengths = source.row_lengths(first_step)
+        place = placer(layout, spec.objective.inputs, prepared["train"])
+        start = Start(first_step, checkpoints.source_state(folder.checkpoints, first_step), decoder, place)
         with clock.part("compile"):
             steps = _compile(spec, model, optimizer, schedule, lengths, data.eval)
 
@@ -76,27 +78,32 @@ def fit(
             def score(step: int) -> None:
                 _score(scorer, decoder, step, logger, clock, stopping.should_stop_eval)
 
+            feed = TrainFeed(source.batches(start), first_step, clock, logger, source.samples)
             interval = config.eval_interval if config.evaluates else None
             evaluation = Evaluation(logger, interval, last_step, score, Ranking.of(spec.settings.values()))
             stopping = Stopping(evaluation, config, signal, MaxOverHosts(layout.mesh))
             callbacks: list[Callback] = [evaluation, stopping]
             if config.enable_checkpointing:
+                hosts = MaxOverHosts(layout.mesh)
                 callbacks.append(
-                    Checkpointing(config, folder, state, steps.train, evaluation, clock, MaxOverHosts(layout.mesh))
+                    Checkpointing(config, folder, state, feed.state_at, steps.train, evaluation, clock, hosts)
                 )
             if config.profiler and is_leader():
-                start = min(first_step + config.skip_first_n_steps_for_profiler, last_step - 1)
-                callbacks.append(Profiler(range(start, start + config.profiler_steps), folder.tensorboard, state))
-            train_feed = feed(batches, layout, spec.objective.inputs, prepared["train"])
-            feeds = train_feed, _eval_feed(spec, data.eval, prepared["eval"])
+                first = min(first_step + config.skip_first_n_steps_for_profiler, last_step - 1)
+                callbacks.append(Profiler(range(first, first + config.profiler_steps), folder.tensorboard, state))
+            feeds = feed, _eval_feed(spec, data.eval, prepared["eval"])
             flops, on_log_probs = FlopCount.of(decoder, model.teacher), scorer and scorer.drafts.add
             hooks = Hooks(clock, logger, flops, *feeds, stopping.should_stop_eval, on_log_probs)
             trainer = SftTrainer(model, optimizer, steps, hooks, callbacks, first_step, skip_sharding_optimizer=True)
             clock.end_startup()
             trainer.run()
 
-    if (failure := logger.not_finite) and (split := data.eval if failure.in_eval else data.train):
-        raise RunFailed(f"{failure.describe(split.examples.where)} {checkpoints.what_is_kept(folder)}")
+    if failure := logger.not_finite:
+        where = data.eval.examples.where if data.eval and failure.in_eval else source.where
+        raise RunFailed(f"{failure.describe(where)} {checkpoints.what_is_kept(folder)}")
+    if feed.failure:
+        kind = UserError if isinstance(feed.failure, UserError) else RunFailed
+        raise kind(f"{feed.failure} {checkpoints.what_is_kept(folder)}") from feed.failure
     if (status := stopping.status(trainer.train_steps)) == "interrupted":
         raise Interrupted(f"Stopped. {checkpoints.what_is_kept(folder)}", stopping.signal_number)
     return status
@@ -182,7 +189,7 @@ def _checkpoints_at_once(config: Config, steps_left: int) -> int:
 def _eval_feed(spec: RunSpec, split: Split | None, prepared: Prepared) -> grain.MapDataset[Batch] | None:
     if split and spec.eval_shape:
         batches = eval_batches(split, spec.eval_shape.rows, spec.config.eval_steps)
-        return feed(batches, spec.eval_layout, spec.objective.inputs, prepared)
+        return batches.map(placer(spec.eval_layout, spec.objective.inputs, prepared))
 
 
 @contextlib.contextmanager

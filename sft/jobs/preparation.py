@@ -1,22 +1,23 @@
 """Running an objective's preparation, and keeping its results with the run."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 
 import numpy as np
 
-from sft.data.batching.batches import Batch, eval_batches
+from sft.data.batching.batches import eval_batches
 from sft.data.prepare import Data
 from sft.models.decoder import Decoder
 from sft.setup.run_spec import RunSpec
 from sft.sharding.hosts import is_leader, wait_for_all
 from sft.storage.run_folder import RunFolder
 from sft.training.objectives.base import Model, Preparation
+from sft.training.source import BatchSource, FixedBatches
 
 Prepared = Mapping[str, np.ndarray]
 
 
 def prepare_objective(
-    spec: RunSpec, data: Data, train_batches: Iterable[Batch], base: Callable[[], Decoder], folder: RunFolder | None
+    spec: RunSpec, data: Data, source: BatchSource | None, base: Callable[[], Decoder], folder: RunFolder | None
 ) -> dict[str, Prepared]:
     """The objective's prepared inputs, for `train` and for `eval`. Only a job that trains stores them in `folder`."""
 
@@ -25,7 +26,7 @@ def prepare_objective(
 
         return TunixMaxTextAdapter(base())
 
-    work = [(data.train, train_batches, spec.train_layout)] if data.train and spec.train_shape else []
+    work = [(data.train, source.dataset, spec.train_layout)] if data.train and isinstance(source, FixedBatches) else []
     if data.eval and spec.eval_shape:
         batches = eval_batches(data.eval, spec.eval_shape.rows, spec.config.eval_steps)
         work.append((data.eval, batches, spec.eval_layout))

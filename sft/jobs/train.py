@@ -8,12 +8,11 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-import grain
 import jax
 
 from sft.config.objects import Objects
 from sft.config.units import GIB
-from sft.data.batching.batches import Batch, UpdateSizes, train_batches
+from sft.data.batching.batches import UpdateSizes, train_batches
 from sft.data.batching.epochs import Epochs
 from sft.data.prepare import Data, check_files_exist
 from sft.errors import Interrupted, UserError
@@ -39,6 +38,7 @@ from sft.storage.manifest import Manifest
 from sft.storage.run_folder import RunFolder
 from sft.storage.sharing import check_folder_is_shared
 from sft.storage.stored import StoredRun, write_run
+from sft.training.source import BatchSource, FixedBatches
 from sft.version import __version__
 
 log = logging.getLogger(__name__)
@@ -52,7 +52,7 @@ class Attempt:
 
     spec: RunSpec
     data: Data
-    batches: grain.MapDataset[Batch]
+    source: BatchSource
     scorer: Scorer | None
     settings: Mapping[str, Any]
     """The content of `config.yml`."""
@@ -124,15 +124,15 @@ def _plan_attempt(spec: RunSpec, objects: Objects, run: StoredRun, manifest: Man
     spec = _with_direction(_with_chosen_values(spec, data), scorer)
     epochs = Epochs(data.train)
     short_batches = _short_batches(run, spec, epochs)
-    batches = train_batches(epochs, spec.config, len(spec.devices), short_batches)
-    _describe_updates(spec, data, len(batches))
+    source = FixedBatches(train_batches(epochs, spec.config, len(spec.devices), short_batches), data.train)
+    _describe_updates(spec, data, source.steps)
 
     settings = identity.stored_settings(spec)
     decided = {key for key in identity.DECIDED_BY_DEVICES if getattr(spec.config, key) == "auto"}
     decided |= spec.settings.of_origin("automatic", "stored").keys()
     automatic = {key: value for key, value in settings.items() if key in decided}
     manifest = manifest.updated(**identity.inputs(spec, data), automatic=automatic, short_batches=short_batches)
-    return Attempt(spec, data, batches, scorer, settings, manifest)
+    return Attempt(spec, data, source, scorer, settings, manifest)
 
 
 def _check_best_metric(spec: RunSpec, data: Data, scorer: Scorer | None) -> None:
@@ -208,7 +208,7 @@ def _describe_updates(spec: RunSpec, data: Data, updates: int) -> None:
 
 def _check_hosts_agree(attempt: Attempt) -> None:
     """Each host builds the whole batch from its own copy of the data, so the copies must be equal."""
-    gathered = gather([attempt.manifest.text(), len(attempt.batches)])
+    gathered = gather([attempt.manifest.text(), attempt.source.steps])
     (first, steps), *others = ((Manifest.model_validate_json(text), count) for text, count in gathered)
     for host, (other, other_steps) in enumerate(others, 1):
         different = identity.input_differences(first, other)
@@ -222,12 +222,12 @@ def _check_hosts_agree(attempt: Attempt) -> None:
 
 def _is_finished(folder: RunFolder, attempt: Attempt) -> bool:
     # Read again, since another attempt may have held the lock meanwhile.
-    return resume.is_finished(StoredRun.read(folder), attempt.settings, attempt.manifest, len(attempt.batches))
+    return resume.is_finished(StoredRun.read(folder), attempt.settings, attempt.manifest, attempt.source.steps)
 
 
 def _run_attempt(attempt: Attempt, folder: RunFolder, objects: Objects, started: float) -> None:
     spec = attempt.spec
-    display = NotebookSink(len(attempt.batches), len(spec.devices)) if is_in_notebook() else None
+    display = NotebookSink(attempt.source.steps, len(spec.devices)) if is_in_notebook() else None
     model = open_model(spec)
     on_leader(lambda: _start_folder(folder, attempt))
 
@@ -236,7 +236,7 @@ def _run_attempt(attempt: Attempt, folder: RunFolder, objects: Objects, started:
     status = "failed"
     with contextlib.closing(StepClock(origin=started)) as clock:
         try:
-            status = fit(spec, model, attempt.data, attempt.batches, folder, clock, display, attempt.scorer)
+            status = fit(spec, model, attempt.data, attempt.source, folder, clock, display, attempt.scorer)
         except Interrupted:
             status = "interrupted"
             raise

@@ -49,7 +49,7 @@ class StepClock:
         try:
             yield
         finally:
-            self._parts[name] += self._now() - begin
+            self._parts[name] = self._parts.get(name, 0.0) + self._now() - begin
 
     @contextlib.contextmanager
     def loading(self) -> Iterator[None]:

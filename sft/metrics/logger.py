@@ -2,7 +2,7 @@
 
 import math
 from collections import deque
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -21,6 +21,8 @@ class Counts(NamedTuple):
     computed_tokens: int
     """With a shared token counted once."""
     flops: float
+    from_source: Mapping[str, float] = {}
+    """The batch's own `metrics`."""
 
 
 @dataclass(frozen=True)
@@ -111,7 +113,7 @@ class BufferedLogger:
         }
         if self._peak_tflops:
             values["perf/mfu"] = tflops / self._peak_tflops
-        self._write({"step": step} | values)
+        self._write({"step": step, **values, **counts.from_source})
 
     def _write_eval(
         self, step: int, timed: Timed, examples: np.ndarray, index: int, batches: int, set_name: str

@@ -76,13 +76,17 @@ class Checkpoints:
         with self._explain_failure():
             self._manager = ocp.CheckpointManager(directory, options=options, item_handlers=_handlers())
 
-    def save(self, step: int, items: Mapping[str, nnx.State], eval_loss: float | None) -> bool:
+    def save(
+        self, step: int, items: Mapping[str, nnx.State], eval_loss: float | None, source_state: Any = None
+    ) -> bool:
         """Returns once the arrays are copied; or False, having saved nothing, if some are not finite."""
         arrays = {name: _arrays(state) for name, state in items.items()}
         finite, checksums = _inspect(arrays)
         if not finite:
             return False
         metadata = {"format_version": FORMAT_VERSION, "checksums": checksums}
+        if source_state is not None:
+            metadata["source_state"] = source_state
         arguments = ocp.args.Composite(**{name: ocp.args.PyTreeSave(tree) for name, tree in arrays.items()})
         metrics = {} if eval_loss is None else {"eval_loss": eval_loss, "step": step}
         with self._explain_failure():
@@ -129,6 +133,11 @@ def resume(directory: Path, items: Mapping[str, nnx.State]) -> int:
             _set_aside(directory, damaged)
         return step
     return 0
+
+
+def source_state(directory: Path, step: int) -> Any:
+    """The state of the batch source after `step`. None at step 0, or if the source has none."""
+    return _metadata(directory / str(step), "source_state") if step else None
 
 
 def restore(directory: Path, step: int, items: Mapping[str, nnx.State]) -> None:
@@ -182,10 +191,14 @@ def read_model(directory: Path, step: int, state: nnx.State) -> Iterator[tuple[n
 
 
 def _compare_checksums(path: Path, found: Mapping[str, Any]) -> None:
-    with _explain_failed_read(path):
-        expected = json.loads((path / "_CHECKPOINT_METADATA").read_bytes())["custom_metadata"]["checksums"]
-    if any(int(checksum) != expected[name] for name, checksum in found.items()):
+    expected = _metadata(path, "checksums") or {}
+    if any(int(checksum) != expected.get(name) for name, checksum in found.items()):
         raise UserError(f"The checkpoint {path} is damaged (its checksum does not match).")
+
+
+def _metadata(path: Path, key: str) -> Any:
+    with _explain_failed_read(path):
+        return json.loads((path / "_CHECKPOINT_METADATA").read_bytes())["custom_metadata"].get(key)
 
 
 @contextlib.contextmanager

@@ -121,6 +121,7 @@ class Checkpointing(Callback):
         keys: OutputKeys,
         folder: RunFolder,
         state: Any,
+        source_state: Callable[[int], Any],
         step: TrainStep,
         evaluation: Evaluation,
         clock: StepClock,
@@ -133,7 +134,7 @@ class Checkpointing(Callback):
             max_over_hosts,
             time.monotonic(),
         )
-        self._evaluation = evaluation
+        self._evaluation, self._source_state = evaluation, source_state
         self._best_among = functools.partial(evaluation.logger.best_step, evaluation.ranking)
         self._checkpoints = checkpoints.Checkpoints(
             folder.checkpoints, keys.max_num_checkpoints_to_keep, self._best_among
@@ -173,7 +174,8 @@ class Checkpointing(Callback):
         with self._clock.part("checkpoints"):
             if is_leader():
                 self._folder.upload()  # So that a resume finds the metrics of the checkpoint's steps.
-            is_saved = self._checkpoints.save(step, self._state, self._logger.evals.get(step, {}).get("eval/avg_loss"))
+            eval_loss = self._logger.evals.get(step, {}).get("eval/avg_loss")
+            is_saved = self._checkpoints.save(step, self._state, eval_loss, self._source_state(step))
         self._saved_at = time.monotonic()
         # A loss that was not finite gets a message of its own, which names the rows.
         if not is_saved and not self._logger.not_finite:

@@ -1,23 +1,62 @@
 """From a batch on the host to a step's arguments on the devices."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Generator, Mapping
 from dataclasses import replace
+from typing import Any
 
-import grain
 import jax
 import numpy as np
 
 from sft.data.batching.batches import Batch, Tokens
+from sft.errors import RunFailed, UserError
+from sft.metrics.clock import StepClock
+from sft.metrics.logger import BufferedLogger
 from sft.sharding import Layout
 
 TOKEN_AXES = (None, "activation_batch", "activation_length")
+# A NaN is seen late, and its checkpoint is of the step before it. So the states of a few steps are kept.
+KEPT_STATES = 8
 
 
-def feed(
-    batches: grain.MapDataset[Batch], layout: Layout, inputs: tuple[str, ...], prepared: Mapping[str, np.ndarray]
-) -> grain.MapDataset[Batch]:
-    """The batches on the devices, with the loss inputs that an objective declares and those that it prepared."""
-    return batches.map(lambda batch: replace(batch, tokens=place(batch.for_loss(inputs, prepared), layout)))
+class TrainFeed:
+    """Takes a `BatchSource`'s batches for the loop, times the wait, and keeps the states that a checkpoint may need."""
+
+    def __init__(
+        self, batches: Generator[Batch], step: int, clock: StepClock, logger: BufferedLogger, samples: bool = False
+    ) -> None:
+        self._batches, self._step, self._clock, self._logger, self._samples = batches, step, clock, logger, samples
+        self._states: dict[int, Any] = {}
+        self.failure: UserError | RunFailed | None = None
+        """Why the source gave no further batch."""
+
+    def next(self) -> Batch | None:
+        """None ends training."""
+        if self._samples:
+            self._logger.flush()
+            if self._logger.not_finite:
+                return None
+        try:
+            with self._clock.part("sampling") if self._samples else self._clock.loading():
+                batch = next(self._batches, None)
+        except (UserError, RunFailed) as error:
+            self.failure = error
+            return None
+        if batch:
+            self._step += 1
+            self._states[self._step] = batch.source_state
+            self._states.pop(self._step - KEPT_STATES, None)
+        return batch
+
+    def state_at(self, step: int) -> Any:
+        return self._states[step]
+
+    def close(self) -> None:
+        self._batches.close()
+
+
+def placer(layout: Layout, inputs: tuple[str, ...], prepared: Mapping[str, np.ndarray]) -> Callable[[Batch], Batch]:
+    """Puts batches on the devices, with the loss inputs that an objective declares and those that it prepared."""
+    return lambda batch: replace(batch, tokens=place(batch.for_loss(inputs, prepared), layout))
 
 
 def place(tokens: Tokens, layout: Layout) -> Tokens:

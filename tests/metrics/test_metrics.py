@@ -31,6 +31,7 @@ from sft.metrics.sinks import Sink, WandbSink
 from sft.models.flops import FlopCount
 from sft.models.mixers.attention import AttentionMixer
 from sft.training.callbacks import Evaluation
+from sft.training.feed import TrainFeed
 from sft.training.steps import Steps
 from tests import tiny
 from tests.tiny import signal_at
@@ -88,7 +89,8 @@ def simulate(steps, eval_batches):
     def batches(count):
         return grain.MapDataset.source([Batch((1,), np.arange(1), 10, Work(np.arange(10), 10))] * count)
 
-    hooks = Hooks(clock, logger, lambda *_: 1e12, batches(steps), batches(eval_batches) if eval_batches else None)
+    feed = TrainFeed((batch for batch in batches(steps)), 0, clock, logger)
+    hooks = Hooks(clock, logger, lambda *_: 1e12, feed, batches(eval_batches) if eval_batches else None)
     callbacks = [Evaluation(logger, 1 if eval_batches else None, steps)]
     model = nnx.Linear(1, 1, rngs=nnx.Rngs(0))
     SftTrainer(model, None, Steps(train_step, eval_step), hooks, callbacks, skip_sharding_optimizer=True).run()

@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import grain
@@ -85,6 +85,10 @@ class Batch:
     """Which of several eval sets it is from."""
     target_places: Sequence[np.ndarray] = ()
     """For each example, or each side of a pair: where its tokens after the first are in the flattened `targets`."""
+    source_state: Any = None
+    """JSON data, equal on all hosts, from which its source goes on with the next batch. A checkpoint stores it."""
+    metrics: Mapping[str, float] = field(default_factory=dict)
+    """What its source adds to the update's line in the metrics."""
 
     @property
     def is_reply(self) -> np.ndarray:

@@ -1,0 +1,71 @@
+"""Where a run's updates get their batches: an iterator whose state is saved with each checkpoint."""
+
+import abc
+import contextlib
+from collections.abc import Callable, Generator
+from dataclasses import dataclass
+from typing import Any
+
+import grain
+
+from sft.data.batching.batches import Batch, lengths_in
+from sft.data.batching.split import Split
+from sft.models.decoder import Decoder
+
+PREFETCH = grain.ReadOptions(num_threads=1, prefetch_buffer_size=2)
+
+
+@dataclass(frozen=True)
+class Start:
+    """What a source is given as an attempt begins to train."""
+
+    step: int
+    """The updates that are done."""
+    state: Any
+    """The `source_state` of the last of them. None before the first."""
+    model: Decoder
+    """Updated in place, so it always has the newest weights."""
+    place: Callable[[Batch], Batch]
+    """Puts a batch on the devices, with the objective's loss inputs. Safe in a prefetch thread."""
+
+
+class BatchSource(abc.ABC):
+    steps: int
+    """The run's last step. A source that has no length of its own takes the key `steps`."""
+    samples = False
+    """Whether it makes a batch with the newest weights. The loop then waits for them, and times it as `sampling`."""
+
+    @abc.abstractmethod
+    def batches(self, start: Start) -> Generator[Batch]:
+        """The placed batches of the updates after `start.step`.
+
+        The loop advances it on the main thread, after the callbacks and never ahead. A `UserError` or a `RunFailed`,
+        which all hosts must raise together, saves the run and ends it.
+        """
+
+    @abc.abstractmethod
+    def row_lengths(self, step: int) -> list[int]:
+        """The lengths of the batches after `step`, from the shortest. The train step is compiled for each."""
+
+    @abc.abstractmethod
+    def where(self, example: int) -> str:
+        """The `file:line` of a number in a batch's `examples`."""
+
+
+class FixedBatches(BatchSource):
+    """Batches that follow from their step's number alone, and so have no state."""
+
+    def __init__(self, dataset: grain.MapDataset[Batch], split: Split) -> None:
+        self.dataset, self._split, self.steps = dataset, split, len(dataset)
+
+    def batches(self, start: Start) -> Generator[Batch]:
+        if start.step < self.steps:
+            placed = self.dataset[start.step :].map(start.place)
+            with contextlib.closing(iter(placed.to_iter_dataset(PREFETCH))) as batches:
+                yield from batches
+
+    def row_lengths(self, step: int) -> list[int]:
+        return lengths_in(self.dataset[step:] if step < self.steps else self.dataset, self._split)
+
+    def where(self, example: int) -> str:
+        return self._split.examples.where(example)
