@@ -1,6 +1,7 @@
 """What happens around each step of Tunix's loop: feeding it, timing it, and handing the time to the logger."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -12,7 +13,7 @@ from sft.data.batching.batches import Batch, Tokens
 from sft.metrics.clock import StepClock
 from sft.metrics.logger import BufferedLogger, Counts
 from sft.training.feed import TrainFeed
-from sft.training.objectives.base import LOG_PROBS
+from sft.training.objectives.base import LOG_PROBS, example_losses
 from sft.training.source import PREFETCH
 
 
@@ -52,7 +53,8 @@ class Hooks(hooks.TrainingHooks, hooks.DataHooks):
     def on_train_step_dispatched(self, train_ctx: Any, metrics: Any) -> None:
         timed, batch = self._clock.stop("train", metrics), self._batch
         counts = Counts(batch.total_length, len(batch.work.positions), self._flops(*batch.work), batch.metrics)
-        self._logger.add_train(train_ctx.train_steps + 1, timed, batch.examples, counts)
+        losses = functools.partial(example_losses, batch)
+        self._logger.add_train(train_ctx.train_steps + 1, timed, batch.examples, counts, losses)
         self._logger.flush(keep=1)
 
     def on_train_step_end(self, train_ctx: Any, train_step: int, train_loss: float) -> None:
@@ -82,11 +84,12 @@ class Hooks(hooks.TrainingHooks, hooks.DataHooks):
 
     def on_eval_step_dispatched(self, train_ctx: Any, metrics: Any) -> None:
         assert self._eval is not None
-        timed = self._clock.stop("eval", {name: x for name, x in metrics.items() if name != LOG_PROBS})
+        timed = self._clock.stop("eval", metrics)
         if self._on_log_probs and LOG_PROBS in metrics:
             self._on_log_probs(self._batch, metrics[LOG_PROBS])
         place = self._eval_index, len(self._eval), self._batch.set_name
-        self._logger.add_eval(train_ctx.train_steps, timed, self._batch.examples, *place)
+        losses = functools.partial(example_losses, self._batch)
+        self._logger.add_eval(train_ctx.train_steps, timed, self._batch.examples, *place, losses)
         self._logger.flush(keep=1)
         self._eval_index += 1
 

@@ -22,6 +22,7 @@ from sft.adapters import TunixMaxTextAdapter
 from sft.adapters.hooks import Hooks
 from sft.data.batching.batches import BatchShape
 from sft.data.examples import INDEX, Examples, encode, weight_runs
+from sft.metrics.example_losses import read_visits
 from sft.setup.resolve import resolve, with_weights
 from sft.setup.settings import for_training
 from sft.setup.weights import open_model
@@ -238,6 +239,10 @@ def train_step(decoder, spec, shape, updater):
 
 def column(run, key):
     return [line[key] for line in run.metrics if key in line]
+
+
+def visits(run):
+    return read_visits(run.path / "example_losses.bin")
 
 
 def learning(run):

@@ -24,6 +24,7 @@ from sft.jobs.preparation import Prepared, prepare_objective
 from sft.metrics.best import Ranking
 from sft.metrics.chips import peak_for_mfu
 from sft.metrics.clock import StepClock
+from sft.metrics.example_losses import ExampleLossSink
 from sft.metrics.logger import BufferedLogger
 from sft.metrics.sinks import ConsoleSink, Guarded, JsonlSink, Line, Sink, TensorBoardSink, WandbSink
 from sft.models.decoder import Decoder
@@ -211,6 +212,7 @@ def _open_logger(
                 add(Guarded(display, "the notebook"))
             if is_leader():
                 add(JsonlSink(folder.metrics_file))
+                add(ExampleLossSink(folder.example_losses_file, first_step))
                 add(Guarded(TensorBoardSink(folder.tensorboard), folder.tensorboard))
                 add(Guarded(ConsoleSink(first_step, last_step, devices, spec.objective.unit), "the terminal"))
             if is_leader() and config.enable_wandb:

@@ -4,7 +4,7 @@ import math
 from collections import deque
 from collections.abc import Callable, Collection, Mapping, Sequence
 from concurrent.futures import Future
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,6 +12,9 @@ import numpy as np
 from sft.metrics.best import Ranking
 from sft.metrics.clock import Timed
 from sft.metrics.sinks import Line, Sink
+
+ExampleLosses = Callable[[Mapping[str, np.ndarray]], np.ndarray | None]
+"""From a step's outputs, the loss of each of its examples. None if the objective does not give them."""
 
 
 class Counts(NamedTuple):
@@ -55,19 +58,47 @@ class BufferedLogger:
         self._has_scores = has_scores
         self.unscored: dict[int, Line] = {}
         """By step, the line of a whole eval pass that awaits its scores."""
+        self.eval_losses: dict[int, float] = {}
+        """By eval example, its loss in the latest pass."""
         self._halted = False
         self.not_finite: NotFinite | None = None
         """The first step, train or eval, whose loss or gradient was NaN or infinite."""
         self.evals: dict[int, Line] = {line["step"]: line for line in history if "eval/avg_loss" in line}
 
-    def add_train(self, step: int, timed: Future[Timed], examples: np.ndarray, counts: Counts) -> None:
-        self._pending.append((timed, lambda done: self._write_train(step, done, examples, counts)))
+    def add_train(
+        self,
+        step: int,
+        timed: Future[Timed],
+        examples: np.ndarray,
+        counts: Counts,
+        example_losses: ExampleLosses = lambda outputs: None,
+    ) -> None:
+        def write(done: Timed) -> None:
+            self._write_train(step, _with_only_scalars(done), examples, counts)
+            if not self._halted and (losses := example_losses(done.outputs)) is not None:
+                for sink in self._sinks:
+                    sink.write_example_losses(step, examples, losses)
+
+        self._pending.append((timed, write))
 
     def add_eval(
-        self, step: int, timed: Future[Timed], examples: np.ndarray, index: int, batches: int, set_name: str = ""
+        self,
+        step: int,
+        timed: Future[Timed],
+        examples: np.ndarray,
+        index: int,
+        batches: int,
+        set_name: str = "",
+        example_losses: ExampleLosses = lambda outputs: None,
     ) -> None:
         """The eval line is written with the last of its batches, so a pass that is cut short writes nothing."""
-        self._pending.append((timed, lambda done: self._write_eval(step, done, examples, index, batches, set_name)))
+
+        def write(done: Timed) -> None:
+            self._write_eval(step, _with_only_scalars(done), examples, index, batches, set_name)
+            if (losses := example_losses(done.outputs)) is not None:
+                self.eval_losses.update(zip(examples.tolist(), losses.tolist(), strict=True))
+
+        self._pending.append((timed, write))
 
     def add_scores(self, step: int, scores: Line, seconds: float) -> None:
         """Writes the eval line of `step`. `seconds` is the time that the scores took."""
@@ -142,6 +173,10 @@ class BufferedLogger:
     def _write(self, line: Line) -> None:
         for sink in self._sinks:
             sink.write(line)
+
+
+def _with_only_scalars(timed: Timed) -> Timed:
+    return replace(timed, outputs={key: value for key, value in timed.outputs.items() if value.size == 1})
 
 
 def _means(prefix: str, batches: Sequence[Timed]) -> Line:

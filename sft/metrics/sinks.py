@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from tqdm import tqdm
 
 from sft.errors import UserError
@@ -27,6 +28,9 @@ class Sink(abc.ABC):
     @abc.abstractmethod
     def write(self, line: Line) -> None:
         """Takes a train line or an eval line of `metrics.jsonl`."""
+
+    def write_example_losses(self, step: int, examples: np.ndarray, losses: np.ndarray) -> None:  # noqa: B027
+        """Takes the numbers of an update's examples, and the loss of each. Optional."""
 
     def eval_progress(self, done: int, batches: int) -> None:  # noqa: B027 (optional)
         """Called after each eval batch."""
@@ -66,15 +70,15 @@ class Guarded(Sink):
             log.warning("Metrics no longer go to %s: %s", self._name, error)
 
 
-class JsonlSink(Sink):
-    """Lines that a full disk refuses are kept, and written with a later one."""
+class AppendingSink(Sink):
+    """Appends to a file. What a full disk refuses is kept, and written with the next."""
 
     def __init__(self, path: Path) -> None:
         self._path, self._size, self._unwritten = path, path.stat().st_size if path.exists() else 0, b""
 
-    def write(self, line: Line) -> None:
+    def append(self, content: bytes) -> None:
         is_failing = bool(self._unwritten)
-        self._unwritten += json.dumps(line).encode() + b"\n"
+        self._unwritten += content
         try:
             self.sync()
         except OSError as error:
@@ -87,6 +91,11 @@ class JsonlSink(Sink):
                 file.truncate(self._size)  # Removes what a failed write left of a line.
                 file.write(self._unwritten)
             self._size, self._unwritten = self._size + len(self._unwritten), b""
+
+
+class JsonlSink(AppendingSink):
+    def write(self, line: Line) -> None:
+        self.append(json.dumps(line).encode() + b"\n")
 
 
 class TensorBoardSink(Sink):

@@ -67,6 +67,10 @@ class RunFolder:
         return self.path / "metrics.jsonl"
 
     @property
+    def example_losses_file(self) -> Path:
+        return self.path / "example_losses.bin"
+
+    @property
     def checkpoints(self) -> Path:
         return self.location / "checkpoints"
 

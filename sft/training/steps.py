@@ -18,7 +18,7 @@ from sft.process import compiler_options
 from sft.sharding import Layout, offload
 from sft.training import balance
 from sft.training.feed import TOKEN_AXES
-from sft.training.objectives.base import EXPERT_LOADS, Metrics, Model, Objective
+from sft.training.objectives.base import EXPERT_LOADS, UNSUMMED, Metrics, Model, Objective
 from sft.training.spikes import skipped_last
 
 RECYCLED_SIZE = 2**20
@@ -122,6 +122,8 @@ class TrainStep:
         def microbatch(index: Any) -> Any:
             _, pull_back, (loss, sums) = jax.vjp(lambda trained: share_of_loss(trained, index), trained, has_aux=True)
             gradients = jax.tree.map(lambda g: g.astype(jnp.float32), pull_back(jnp.float32(1))[0])
+            for name in sums.keys() & UNSUMMED:  # Each microbatch fills a slot of its own, so adding them stacks them.
+                sums[name] = jnp.zeros((len(tokens.ids), *sums[name].shape)).at[index].set(sums[name])
             weights = {x.shape for x in jax.tree.leaves((trained, frozen))}
             activations = [x for x in jax.tree.leaves(pull_back) if x.shape not in weights]
             return (loss, sums, jax.lax.with_sharding_constraint(gradients, shardings)), activations
@@ -136,6 +138,7 @@ class TrainStep:
                 filled, len(tokens.ids), lambda index, total: jax.tree.map(jnp.add, total, microbatch(index)[0]), zeros
             )
 
+        unsummed = {name: sums.pop(name) for name in UNSUMMED if name in sums}
         metrics = {
             "learning/loss": loss,
             "learning/total_weights": total_weights,
@@ -164,7 +167,7 @@ class TrainStep:
         if (was_skipped := skipped_last(kept[1])) is not None:
             metrics["learning/skipped"] = was_skipped
         donated = [x for x in jax.tree.leaves((activations, gradients)) if self._recycles and x.size >= RECYCLED_SIZE]
-        return donated, (kept[0], offload.stored(kept[1]), healthy), metrics
+        return donated, (kept[0], offload.stored(kept[1]), healthy), metrics | unsummed
 
 
 class EvalStep:

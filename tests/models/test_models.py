@@ -105,7 +105,7 @@ def test_the_chunked_loss_equals_optax_on_all_logits(seed, share, cap):
         return (optax.softmax_cross_entropy_with_integer_labels(logits, targets) * supervised).sum() / 3
 
     def chunked(hidden, table):
-        return summed_cross_entropy(hidden, table, targets, supervised, cap=cap, chunk=5) / 3
+        return summed_cross_entropy(hidden, table, targets, supervised, cap=cap, chunk=5)[0] / 3
 
     def by_token(hidden, table):
         return -(token_log_probs(hidden, table, targets, supervised, cap=cap, chunk=5) * supervised).sum() / 3
@@ -131,7 +131,7 @@ def test_the_loss_never_holds_all_logits():
         jax.ShapeDtypeStruct(*s)
         for s in [((1, tokens, 8), "f4"), ((vocab, 8), "f4"), ((1, tokens), "i4"), ((1, tokens), bool)]
     ]
-    gradient = jax.jit(jax.grad(lambda *arrays: summed_cross_entropy(*arrays, cap=None, chunk=64), (0, 1)))
+    gradient = jax.jit(jax.grad(lambda *arrays: summed_cross_entropy(*arrays, cap=None, chunk=64)[0], (0, 1)))
     assert gradient.lower(*shapes).compile().memory_analysis().temp_size_in_bytes < tokens * vocab * 4 / 10
 
 

@@ -151,14 +151,14 @@ def test_orpo_matches_pytorch(finetune, keys, preference, batch):
             mask[len(encode(reply, add_generation_prompt=True)) : len(encode(reply + 1))] = True
         return -reference.mean_loss(model, [(ids, mask)])
 
-    def loss():
+    def losses():
         chosen, rejected = (
             torch.stack([mean_log_prob(x["prompt"], x[side]) for x in pairs]) for side in ("chosen", "rejected")
         )
-        losses = -chosen - 0.5 * functional.logsigmoid(torch.logit(chosen.exp()) - torch.logit(rejected.exp()))
-        return losses @ torch.tensor(WEIGHTS) / sum(WEIGHTS)
+        return -chosen - 0.5 * functional.logsigmoid(torch.logit(chosen.exp()) - torch.logit(rejected.exp()))
 
-    assert_close(run, torch_steps(model, loss))
+    assert tiny.visits(run)["loss"][:4].tolist() == pytest.approx(losses().tolist(), rel=1e-3)
+    assert_close(run, torch_steps(model, lambda: losses() @ torch.tensor(WEIGHTS) / sum(WEIGHTS)))
 
 
 @pytest.mark.parametrize("batch", tiny.in_ci(BATCHES, "four devices"))

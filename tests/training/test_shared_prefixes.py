@@ -96,6 +96,9 @@ def test_an_accumulated_update_on_a_sharded_sequence_matches_pytorch_and_counts_
     batch = {"per_device_batch_size": 0.5, "gradient_accumulation_steps": 3, "ici_context_parallelism": 2}
     run = finetune(4, steps=None, num_epoch=1, **batch)
     reference.assert_matches(run, reference.full(keys["model"], keys["train_file"], keys["eval_file"], (24,)))
+    model, visits = reference.load(keys["model"]), np.sort(tiny.visits(run), order="example")
+    alone = [reference.mean_loss(model, [row]).item() for row in reference.encode(keys["train_file"])]
+    assert visits["loss"].tolist() == pytest.approx(alone, rel=1e-4)
     line, system = run.metrics[1], len(tiny.make_tokenizer().encode(SYSTEM["content"]))
     assert line["perf/examples"] == 24 and line["perf/computed_tokens"] < line["perf/tokens"] - 18 * system
     saving = f"Shared prefixes leave {line['perf/computed_tokens']:,} tokens to compute"
@@ -125,6 +128,8 @@ def test_weighted_branches_give_the_updates_of_separate_examples_in_pytorch(fine
     for row in rows:
         for (ids, mask), reply in zip(split_by_turn(tokenizer, row["messages"]), row["messages"][1::2], strict=True):
             examples.append((torch.tensor(ids), torch.tensor(mask) * row["weight"] * reply.get("weight", 1)))
+    alone = [reference.mean_loss(model, [example]).item() for example in examples if example[1].any()]
+    assert sorted(tiny.visits(run)["loss"].tolist()) == pytest.approx(sorted(alone), rel=1e-4)
     (loss := reference.mean_loss(model, examples)).backward()
     norm = torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0).item()
     torch.optim.AdamW(model.parameters(), lr=3e-3, weight_decay=0.1).step()
@@ -139,7 +144,10 @@ def test_weighted_branches_give_the_updates_of_separate_examples_in_pytorch(fine
 def test_a_resumed_run_has_the_rows_of_an_unbroken_one_in_later_epochs(finetune):
     settings = {"per_device_batch_size": 2, "enable_checkpointing": True, "eval_interval": -1}
     whole = finetune(run_name="whole", steps=7, **settings)
-    finetune(steps=4, **settings)
-    assert tiny.learning(finetune(steps=7, **settings)) == tiny.learning(whole)
+    killed = finetune(steps=4, **settings).path / "example_losses.bin"
+    killed.write_bytes(tiny.visits(whole).tobytes()[:-5])  # As if it had gone on past its checkpoint, into mid-write.
+    resumed = finetune(steps=7, **settings)
+    assert tiny.learning(resumed) == tiny.learning(whole)
+    assert tiny.visits(resumed).tolist() == tiny.visits(whole).tolist()
     with pytest.raises(sft.UserError, match="share_prefixes: True -> False"):
         finetune(steps=8, share_prefixes=False, **settings)

@@ -85,6 +85,8 @@ class Batch:
     """Which of several eval sets it is from."""
     target_places: Sequence[np.ndarray] = ()
     """For each example, or each side of a pair: where its tokens after the first are in the flattened `targets`."""
+    target_weights: Sequence[np.ndarray] = ()
+    """The weights of those tokens in that example alone."""
     source_state: Any = None
     """JSON data, equal on all hosts, from which its source goes on with the next batch. A checkpoint stores it."""
     metrics: Mapping[str, float] = field(default_factory=dict)
@@ -183,14 +185,16 @@ def _assemble(split: Split, rows: list[Any], microbatches: int, batch_rows: int)
     length = doubled_to_hold(split.packing.capacity, int(split.examples.row_tokens[examples].max()))
     shape, pairs = (microbatches * batch_rows, length), bool(split.examples.index[0]["second"])
     tokens = Tokens.of(lambda dtype: np.zeros(shape, dtype), split.packing.shares, PAIR_INPUTS if pairs else ())
-    target_places = []
+    target_places, target_weights = [], []
     for place, row in enumerate(rows):
         sequences = [sequence for number in row for sequence in split.examples.weighted_sequences(number)]
         in_row = _lay_out(sequences, tokens.map(lambda x, place=place: x[place]))
         target_places += [place * length + indices for indices in in_row]
+        target_weights += [weights[1:] for _, weights in sequences]
     work = Work(tokens.positions[tokens.segment_ids != 0], int(np.count_nonzero(tokens.weights)))
     tokens = tokens.map(lambda x: x.reshape(microbatches, batch_rows, -1))
-    return Batch(tokens, examples, int(split.examples.index["length"][examples].sum()), work, "", target_places)
+    total_length = int(split.examples.index["length"][examples].sum())
+    return Batch(tokens, examples, total_length, work, "", target_places, target_weights)
 
 
 def _lay_out(examples: Sequence[tuple[np.ndarray, np.ndarray]], row: Tokens) -> list[np.ndarray]:

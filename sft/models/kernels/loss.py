@@ -57,11 +57,15 @@ def spreads_vocabulary(tokens: int, table_shape: tuple[int, ...]) -> bool:
 
 def summed_cross_entropy(
     hidden: Hidden, table: Table, targets: ByToken, weights: ByToken, *, cap: float | None, chunk: int
-) -> Float[Array, ""]:
-    """The sum of `-weights * log p(target)`. Its gradient comes from the same pass, so logits are computed once."""
-    (hidden, targets, weights), chunk, _ = _by_shard(hidden, targets, weights, chunk)
-    sums: Any = _summed(hidden, table, targets, weights, None, cap, chunk, None)
-    return sums[0]
+) -> tuple[Float[Array, ""], ByToken]:
+    """The sum of `-weights * log p(target)`, and the supervised targets' log-probabilities, which have no gradient.
+
+    The sum's gradient comes from the same pass, so logits are computed once.
+    """
+    (hidden, targets, weights), chunk, restore = _by_shard(hidden, targets, weights, chunk)
+    results: Any = _summed(hidden, table, targets, weights, None, cap, chunk, None)
+    total, (log_probs,) = results
+    return total, restore(jax.lax.stop_gradient(log_probs))
 
 
 def summed_distillation(
@@ -75,14 +79,17 @@ def summed_distillation(
     cap: float | None,
     chunk: int,
 ) -> Any:
-    """Returns `(loss, (cross_entropy, kl))`, each a weighted sum over tokens. Only the loss has a gradient.
+    """Returns `(loss, (log_probs, cross_entropy, kl))`. Only the loss has a gradient.
 
-    `teacher` is the teacher's hidden states and output table.
+    `log_probs` are the targets', and the others are weighted sums over tokens. `teacher` is the teacher's hidden states
+    and output table.
     """
     teacher_hidden, teacher_table = teacher
     (teacher_hidden, _, _), _, _ = _by_shard(teacher_hidden, targets, weights, chunk)
-    (hidden, targets, weights), chunk, _ = _by_shard(hidden, targets, weights, chunk)
-    return _summed(hidden, table, targets, weights, (teacher_hidden, teacher_table), cap, chunk, mix)
+    (hidden, targets, weights), chunk, restore = _by_shard(hidden, targets, weights, chunk)
+    results: Any = _summed(hidden, table, targets, weights, (teacher_hidden, teacher_table), cap, chunk, mix)
+    total, (log_probs, *sums) = results
+    return total, (restore(jax.lax.stop_gradient(log_probs)), *sums)
 
 
 def token_log_probs(
@@ -146,8 +153,8 @@ def _summed_backward(cap: float | None, chunk: int, mix: Any, gradients: Any, sc
 def _totals(results: list[Array], weights: Array, mix: Mix | None) -> Any:
     log_prob, *kl = ((weights * x).sum() for x in results)
     if mix is None:
-        return -log_prob, ()
-    return mix.alpha * mix.temperature**2 * kl[0] - (1 - mix.alpha) * log_prob, (-log_prob, kl[0])
+        return -log_prob, (results[0],)
+    return mix.alpha * mix.temperature**2 * kl[0] - (1 - mix.alpha) * log_prob, (results[0], -log_prob, kl[0])
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(4, 5))

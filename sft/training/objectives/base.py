@@ -15,11 +15,13 @@ from sft.models.decoder import RESIDUAL_AXES, Decoder, Forward
 from sft.models.kernels.loss import chunk_size, token_log_probs
 from sft.sharding import Layout, constrain
 
-# The one metric that is not a scalar: the layers' `ExpertLoad`. It becomes the moe/* metrics.
+# The one sum that is not a scalar: the layers' `ExpertLoad`. It becomes the moe/* metrics.
 EXPERT_LOADS = "expert_loads"
 
-# Among an eval step's results, if the objective gives them: the targets' log-probabilities, [batch, length].
-LOG_PROBS = "target_log_probs"
+# Results that are not summed, and give each example's loss: the targets' log-probabilities, [batch, length], or the
+# losses of each row's pairs, [batch, length // 2]. An objective need not give either.
+LOG_PROBS, PAIR_LOSSES = "target_log_probs", "pair_losses"
+UNSUMMED = (LOG_PROBS, PAIR_LOSSES)
 
 Metrics = dict[str, jax.Array]
 
@@ -87,7 +89,7 @@ class Objective(abc.ABC):
         """The microbatch's summed loss, and other sums by name.
 
         Each sum is divided by the weight too, and logged as `learning/<name>` and `eval/<name>`. Build the loss on
-        `log_probs`, which never holds all logits.
+        `log_probs`, which never holds all logits. With one of `UNSUMMED` among the sums, the report has suspect rows.
         """
 
     def eval_loss(self, model: Model, batch: Tokens) -> tuple[jax.Array, Metrics]:
@@ -98,6 +100,20 @@ class Objective(abc.ABC):
         """The log-probability of each of `batch.targets`, and 0 where `batch.weights` is."""
         factors = model.base.output_factors(predict(model, batch).hidden)
         return token_log_probs(*factors, batch.targets, batch.weights, **loss_options(model.base))
+
+
+def example_losses(batch: Batch, results: Mapping[str, np.ndarray]) -> np.ndarray | None:
+    """The loss of each of `batch.examples`, from a step's results on the host: a pair's, or the mean over tokens."""
+    if PAIR_LOSSES in results:
+        by_row = results[PAIR_LOSSES].reshape(-1, results[PAIR_LOSSES].shape[-1])
+        rows = np.array([places[0] for places in batch.target_places[::2]]) // batch.tokens.ids.shape[-1]
+        return by_row[rows, np.arange(len(rows)) - np.searchsorted(rows, rows)]
+    if LOG_PROBS not in results or len(batch.target_weights) != len(batch.examples):
+        return None
+    weights = np.concatenate(batch.target_weights)
+    owners = np.repeat(np.arange(len(batch.examples)), [len(places) for places in batch.target_places])
+    log_probs = results[LOG_PROBS].ravel()[np.concatenate(batch.target_places)]
+    return np.bincount(owners, -log_probs * weights) / np.bincount(owners, weights)
 
 
 def loss_options(model: Decoder) -> dict[str, Any]:

@@ -21,8 +21,8 @@ class CrossEntropy(Objective):
     def loss(self, model: Model, batch: Tokens) -> tuple[jax.Array, Metrics]:
         hidden, _, loads = predict(model, batch)
         factors = model.base.output_factors(hidden)
-        total = summed_cross_entropy(*factors, batch.targets, batch.weights, **loss_options(model.base))
-        return total, expert_metrics(loads)
+        total, log_probs = summed_cross_entropy(*factors, batch.targets, batch.weights, **loss_options(model.base))
+        return total, {LOG_PROBS: log_probs} | expert_metrics(loads)
 
     def eval_loss(self, model: Model, batch: Tokens) -> tuple[jax.Array, Metrics]:
         log_probs = self.log_probs(model, batch)

@@ -6,7 +6,7 @@ import jax
 
 from sft.data.batching.batches import Tokens
 from sft.models.kernels.loss import Mix, summed_distillation
-from sft.training.objectives.base import Metrics, Model, loss_options, predict
+from sft.training.objectives.base import LOG_PROBS, Metrics, Model, loss_options, predict
 from sft.training.objectives.cross_entropy import CrossEntropy, expert_metrics
 
 
@@ -25,7 +25,7 @@ class Distillation(CrossEntropy):
         hidden, _, loads = predict(model, batch)
         teacher_factors = model.teacher.output_factors(predict(model.teacher, batch).hidden)
         mix = Mix(self.alpha, self.temperature, model.teacher.spec.logit_soft_cap)
-        total, (cross_entropy, kl) = summed_distillation(
+        total, (log_probs, cross_entropy, kl) = summed_distillation(
             *model.base.output_factors(hidden),
             teacher_factors,
             batch.targets,
@@ -33,4 +33,4 @@ class Distillation(CrossEntropy):
             mix,
             **loss_options(model.base),
         )
-        return total, {"cross_entropy": cross_entropy, "kl": kl} | expert_metrics(loads)
+        return total, {"cross_entropy": cross_entropy, "kl": kl, LOG_PROBS: log_probs} | expert_metrics(loads)

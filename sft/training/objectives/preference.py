@@ -11,7 +11,7 @@ import numpy as np
 from sft.data.batching.batches import Tokens
 from sft.models.kernels.mask import TokenPositions, attention_mask
 from sft.models.tiling import in_tiles
-from sft.training.objectives.base import Metrics, Model, Objective, Preparation
+from sft.training.objectives.base import PAIR_LOSSES, Metrics, Model, Objective, Preparation
 from sft.training.objectives.reference import reference_log_probs
 
 REWARD_METRICS = ("rewards_chosen", "rewards_rejected", "rewards_margin", "rewards_accuracy")
@@ -57,7 +57,7 @@ class _Pairwise(Objective):
 
         metrics = {"rewards_chosen": chosen, "rewards_rejected": rejected, "rewards_margin": chosen - rejected}
         metrics |= {"rewards_accuracy": jnp.float32(chosen > rejected)} | more
-        return weighted_sum(losses), {name: weighted_sum(x) for name, x in metrics.items()}
+        return weighted_sum(losses), {name: weighted_sum(x) for name, x in metrics.items()} | {PAIR_LOSSES: losses}
 
 
 @dataclass(frozen=True)
