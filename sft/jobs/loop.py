@@ -79,7 +79,14 @@ def fit(
             def score(step: int) -> None:
                 _score(scorer, decoder, step, logger, clock, stopping.should_stop_eval)
 
-            feed = TrainFeed(source.batches(start), first_step, clock, logger, source.samples)
+            def compile_for(batch: Batch) -> None:
+                if (length := batch.tokens.ids.shape[-1]) not in steps.train.programs:
+                    logger.flush()
+                    log.info("Compiling for rows of %d tokens.", length)
+                    with clock.part("compile"):
+                        steps.train.compile(length, remat_policy_at(spec, length))
+
+            feed = TrainFeed(source.batches(start), first_step, clock, logger, source.samples, compile_for)
             interval = config.eval_interval if config.evaluates else None
             evaluation = Evaluation(logger, interval, last_step, score, Ranking.of(spec.settings.values()))
             stopping = Stopping(evaluation, config, signal, MaxOverHosts(layout.mesh))

@@ -22,9 +22,17 @@ class TrainFeed:
     """Takes a `BatchSource`'s batches for the loop, times the wait, and keeps the states that a checkpoint may need."""
 
     def __init__(
-        self, batches: Generator[Batch], step: int, clock: StepClock, logger: BufferedLogger, samples: bool = False
+        self,
+        batches: Generator[Batch],
+        step: int,
+        clock: StepClock,
+        logger: BufferedLogger,
+        samples: bool = False,
+        before_step: Callable[[Batch], None] = lambda batch: None,
     ) -> None:
+        """`before_step` is given each batch, outside the time of the wait and that of the step."""
         self._batches, self._step, self._clock, self._logger, self._samples = batches, step, clock, logger, samples
+        self._before_step = before_step
         self._states: dict[int, Any] = {}
         self.failure: UserError | RunFailed | None = None
         """Why the source gave no further batch."""
@@ -42,6 +50,7 @@ class TrainFeed:
             self.failure = error
             return None
         if batch:
+            self._before_step(batch)
             self._step += 1
             self._states[self._step] = batch.source_state
             self._states.pop(self._step - KEPT_STATES, None)

@@ -45,7 +45,7 @@ class BatchSource(abc.ABC):
 
     @abc.abstractmethod
     def row_lengths(self, step: int) -> list[int]:
-        """The lengths of the batches after `step`, from the shortest. The train step is compiled for each."""
+        """The lengths to compile the train step for, from the shortest. Any other is compiled when a batch has it."""
 
     @abc.abstractmethod
     def where(self, example: int) -> str:

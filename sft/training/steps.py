@@ -45,7 +45,7 @@ class TrainStep:
         remat_policies: Mapping[int, str] | None = None,
     ) -> None:
         """`remat_policies` has each length to compile for, in place of that of `shape`. `compiled` is the longest's."""
-        self._remat_policies = remat_policies or {shape.length: model.base.remat_policy}
+        self._remat_policies = dict(remat_policies or {shape.length: model.base.remat_policy})
         self._model_structure, self._trained, self._frozen = nnx.split(model, optimizer.wrt, ...)
         self._optimizer_structure, self._optimizer = nnx.split(optimizer)
         self._objective, self._schedule, self._layout = objective, schedule, layout
@@ -65,16 +65,22 @@ class TrainStep:
             return step(state, frozen, tokens)
 
         jitted = jax.jit(train_step, donate_argnums=(0, 1), keep_unused=True, out_shardings=out_shardings)
-        self._programs: dict[int, tuple[Any, list[jax.ShapeDtypeStruct]]] = {}
-        offloads_optimizer = any(map(offload.is_offloaded, _variables(self._optimizer)))
-        with layout.active(), model.base.precision():
-            for length in sorted(self._remat_policies):
-                inputs = state, self._frozen, _token_shapes(shape._replace(length=length), layout, objective)
-                donated = jax.eval_shape(step, *inputs)[0]
-                shapes = [jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=layout.sharding()) for x in donated]
-                offloads = offloads_optimizer or self._remat_policies[length] == "offload"
-                self.compiled = jitted.lower(shapes, *inputs).compile(compiler_options(layout.platform, offloads))
-                self._programs[length] = self.compiled, shapes
+        self._jitted_step, self._jitted, self._shape, self._precision = step, jitted, shape, model.base.precision
+        self.programs: dict[int, tuple[Any, list[jax.ShapeDtypeStruct]]] = {}
+        """By row length: the compiled step, and the shapes of the buffers that it recycles."""
+        for length, remat_policy in sorted(self._remat_policies.items()):
+            self.compile(length, remat_policy)
+
+    def compile(self, length: int, remat_policy: str) -> None:
+        self._remat_policies[length], layout = remat_policy, self._layout
+        tokens = _token_shapes(self._shape._replace(length=length), layout, self._objective)
+        inputs = (self._trained, self._optimizer, self._healthy), self._frozen, tokens
+        offloads = remat_policy == "offload" or any(map(offload.is_offloaded, _variables(self._optimizer)))
+        with layout.active(), self._precision():
+            donated = jax.eval_shape(self._jitted_step, *inputs)[0]
+            shapes = [jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=layout.sharding()) for x in donated]
+            self.compiled = self._jitted.lower(shapes, *inputs).compile(compiler_options(layout.platform, offloads))
+        self.programs[length] = self.compiled, shapes
 
     def __call__(self, tokens: Tokens) -> tuple[jax.Array, Metrics, jax.Array]:
         if isinstance(self._healthy, jax.ShapeDtypeStruct):
@@ -82,7 +88,7 @@ class TrainStep:
         length = tokens.ids.shape[-1]
         if length != self._latest_length:
             self._donated, self._latest_length = None, length
-        program, shapes = self._programs[length]
+        program, shapes = self.programs[length]
         donated = self._donated or [jnp.empty(x.shape, x.dtype, device=x.sharding) for x in shapes]
         state = self._trained, self._optimizer, self._healthy
         self._donated, (trained, optimizer, self._healthy), metrics = program(donated, state, self._frozen, tokens)

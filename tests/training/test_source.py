@@ -9,6 +9,7 @@ from flax import nnx
 import sft
 from sft.jobs import train
 from sft.training.source import FixedBatches
+from tests import tiny
 
 
 def test_a_source_that_fails_saves_the_run_and_goes_on_from_its_state(finetune, monkeypatch):
@@ -16,6 +17,9 @@ def test_a_source_that_fails_saves_the_run_and_goes_on_from_its_state(finetune, 
 
     class Sampling(FixedBatches):
         samples = True
+
+        def row_lengths(self, step):
+            return [tiny.LENGTH // 2]  # No batch has it, so the step is compiled again.
 
         def batches(self, start):
             starts.append((start.step, start.state))
