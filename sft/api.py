@@ -9,14 +9,15 @@ from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, overload
 
-from sft.config.load import flatten
-from sft.config.objects import Metric
+from sft.config.load import flatten, read_list
+from sft.config.objects import Metric, name_rewards
 from sft.config.schema import SAMPLING_KEYS, ModelKeys, ShardingKeys, Step
 from sft.config.urls import bucket_url
 from sft.errors import UserError, did_you_mean
 from sft.exporters.request import Request
 from sft.jobs import launch
 from sft.metrics.best import Ranking
+from sft.metrics.rewards import Rewards
 from sft.reporting import page
 from sft.storage import remote
 from sft.storage.stored import StoredRun
@@ -31,6 +32,8 @@ Messages = list[dict[str, Any]]
 READING_KEYS = ("data_encoding", "skip_bad_rows", "train_data_columns", "prompt_template")
 # The keys of one call to a loaded model. Any other key says what to load.
 CALL_KEYS = (*SAMPLING_KEYS, *READING_KEYS, "tools", "input_column", "output_column", "overwrite")
+
+SAMPLE_KEYS = (*(key for key in CALL_KEYS if key not in ("stop", "logprobs", "output_column")), "reward", "keep")
 
 
 class Model:
@@ -102,6 +105,25 @@ class Model:
         _only(keys, (*CALL_KEYS, "system"))
         sampling, reading = _take(keys, SAMPLING_KEYS), _take(keys, READING_KEYS)
         return predict(self._model, Task(input_file, sampling, reading, **keys), os.fspath(output))
+
+    def sample(self, input_file: Any, output: str | os.PathLike[str], **keys: Any) -> int:
+        """Draws `n` replies (8) to each row, writes those to keep as training data, and returns how many rows that is.
+
+        Takes `input_file` and the other keys as `predict` does, but `temperature` is 1 unless it is given.
+
+        Args:
+            reward: A built-in score's name, "file.py:function", a function with TRL's signature, or a list of those.
+            keep: "best", which is the default with a reward; "all"; or "pairs" of the best and the worst, for DPO.
+        """
+        from sft.inference.predict import Task
+        from sft.inference.rejection import sample
+
+        _only(keys, (*SAMPLE_KEYS, "system"))
+        entries, functions = name_rewards(keys.pop("reward", None))
+        rewards, keep = Rewards(read_list("reward", entries), functions), keys.pop("keep", None)
+        sampling = {"n": 8, "temperature": 1.0} | {k: x for k, x in _take(keys, SAMPLING_KEYS).items() if x is not None}
+        task = Task(input_file, sampling, _take(keys, READING_KEYS), **keys)
+        return sample(self._model, task, os.fspath(output), rewards, keep)
 
     def evaluate(self, **keys: Any) -> dict[str, float]:
         """The `eval/*` values. `keys` name the data and the scores, as in `eval_file=`; a run's own by default."""
@@ -186,6 +208,10 @@ class Run:
         """As `Model.predict`, with the checkpoint of `step` loaded for this call alone, on all hosts of the job."""
         return predict_once(self._stored, step, input_file, output, keys)
 
+    def sample(self, input_file: Any, output: str | os.PathLike[str], *, step: Step = None, **keys: Any) -> int:
+        """As `Model.sample`, with the checkpoint of `step` loaded for this call alone, on all hosts of the job."""
+        return sample_once(self._stored, step, input_file, output, keys)
+
     def export(
         self,
         path: str | os.PathLike[str],
@@ -241,6 +267,14 @@ def predict_once(
     options = _take(keys, CALL_KEYS)
     with launch.model_on_all_hosts(run, step, keys) as model:
         return Model(model, keys).predict(input_file, output, **options)
+
+
+def sample_once(
+    run: StoredRun | None, step: Step, input_file: Any, output: str | os.PathLike[str], keys: dict[str, Any]
+) -> int:
+    options = _take(keys, (*CALL_KEYS, *SAMPLE_KEYS))
+    with launch.model_on_all_hosts(run, step, keys) as model:
+        return Model(model, keys).sample(input_file, output, **options)
 
 
 def finetune(

@@ -174,8 +174,20 @@ def _read_value(key: str, value: Any) -> Any:
         parse_yaml(value, key)  # Explains a syntax error.
         return yaml.safe_load(value)
     if isinstance(FIELDS[key].default, tuple):
-        return parse_yaml(value if value.startswith("[") else f"[{value}]", key)
+        return _parse_list(key, value)
     return value
+
+
+def read_list(key: str, value: Any) -> list[str]:
+    """A command's own list of names, in the forms that a key's list takes."""
+    entries = _parse_list(key, value) if isinstance(value, str) else value or []
+    if not (isinstance(entries, list | tuple) and all(isinstance(entry, str) for entry in entries)):
+        raise UserError(f"{key}={value}: expected a name, or a list of names.")
+    return list(entries)
+
+
+def _parse_list(key: str, text: str) -> Any:
+    return parse_yaml(text if text.startswith("[") else f"[{text}]", key)
 
 
 def _unknown_key(key: str) -> str:

@@ -11,6 +11,7 @@ FROM_PYTHON = "<given from Python>"
 SCHEDULE_KEYS = ("learning_rate", "lr_schedule_type", "warmup_steps_fraction", "wsd_decay_steps_fraction")
 
 Metric = Callable[[str, str], float]
+RewardFunction = Callable[..., Any]
 
 
 @dataclass(frozen=True)
@@ -41,6 +42,21 @@ def take_objects(keys: Mapping[str, Any], optimizer: Any = None, metric: Any = N
         keys.setdefault("gradient_clipping_threshold", 0)
     objects = Objects(data, functions, _report_metrics(metric), optimizer, keys.pop("objective", None))
     return keys, objects
+
+
+def name_rewards(reward: Any) -> tuple[Any, dict[str, RewardFunction]]:
+    """The key `reward` with a name in place of each function, and those functions by name."""
+    if not (callable(reward) or isinstance(reward, list | tuple)):
+        return reward, {}
+    entries, functions = [], {}
+    for entry in [reward] if callable(reward) else reward:
+        if callable(entry):
+            function = getattr(entry, "func", entry)  # That of a `functools.partial`.
+            name = getattr(function, "__name__", type(function).__name__).strip("<>")
+            name = f"{name}_{len(entries) + 1}" if name in functions else name
+            functions[name], entry = entry, f"{FROM_PYTHON}:{name}"
+        entries.append(entry)
+    return entries, functions
 
 
 def _is_paths(key: str, value: Any) -> bool:

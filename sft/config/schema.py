@@ -9,6 +9,7 @@ from sft.config.urls import URL, bucket_url
 
 SAMPLING_KEYS = ("max_new_tokens", "temperature", "top_p", "top_k", "seed", "n", "stop", "logprobs")
 AUTO_ROW_LENGTH = 1024
+NEED_NO_REFERENCE = ("valid_json",)  # Of the built-in scores.
 SHIPPED_TEMPLATE = "plain"
 MESH_AXES = ("data", "fsdp", "expert", "context", "tensor")
 EVAL_MESH_KEYS = tuple(f"ici_{axis}_parallelism_for_eval" for axis in MESH_AXES)

@@ -27,6 +27,7 @@ class _File:
     input: Input
     columns: PromptColumns
     types: Mapping[str, Any]
+    header: PromptHeader
 
 
 @dataclass(frozen=True)
@@ -45,6 +46,18 @@ class Row:
     def types(self) -> Mapping[str, Any]:
         """The Arrow types that its file gives the columns."""
         return self._file.types
+
+    @property
+    def columns(self) -> PromptColumns:
+        return self._file.columns
+
+    @property
+    def header(self) -> PromptHeader:
+        return self._file.header
+
+    def trained_cells(self) -> dict[str, Any]:
+        """As training would read them."""
+        return {key: self._file.input.as_trained(cell) for key, cell in self.cells.items()}
 
     def prompt(self) -> Conversation:
         """Raises `BadRow` if it has none."""
@@ -92,7 +105,7 @@ class Rows:
             raise UserError(f"{first}: {error}") from error
         if not self._files or columns != self._files[-1].columns:
             log.info("%s", printable(f"{given.source.name}: {self._describe(columns, keys)}"))
-        self._files.append(_File(given, columns, given.types()))
+        self._files.append(_File(given, columns, given.types(), self._header))
         self.columns.update(dict.fromkeys(keys))
 
     def _describe(self, columns: PromptColumns, keys: list[str]) -> str:

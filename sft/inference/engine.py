@@ -180,7 +180,7 @@ class Engine:
         for sampled in steps:
             sequence.cached, token = len(sequence.tokens), int(sampled.tokens[row])
             if token in self._stop_ids:
-                return sequence.completion("stop")
+                return sequence.completion("stop")._replace(stop_token=token)
             sequence.tokens.append(token)
             sequence.logprobs.append(float(sampled.logprobs[row]))
             if count := sequence.request.sampling.alternatives:

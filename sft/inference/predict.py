@@ -4,7 +4,7 @@ import contextlib
 import hashlib
 import logging
 import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -22,7 +22,7 @@ from sft.errors import UserError
 from sft.inference.engine import Request
 from sft.inference.journal import Answer, Done, Journal
 from sft.inference.model import Encoded, LoadedModel, PromptTooLong, read_tools_key, warn_if_all_alike
-from sft.inference.predictions import AnswerColumns, as_answer, write_predictions
+from sft.inference.predictions import AnswerColumns, Output, Predictions
 from sft.inference.replies import Reply
 from sft.inference.sampling import Sampling
 from sft.progress import progress
@@ -55,12 +55,12 @@ class Task:
     output_column: str = PREDICTION_COLUMN
 
 
-class _Prompts:
+class Prompts:
     """A task's rows, and the request for each."""
 
     def __init__(self, model: LoadedModel, task: Task, key: str) -> None:
         """`key` names the data in messages."""
-        self._model, self._task, self._renderer = model, task, model.with_system_prompt(task.system)
+        self._model, self._task, self.renderer = model, task, model.with_system_prompt(task.system)
         self.audit, self._tools = Audit(), read_tools_key(task.tools)
         self.sampling = Sampling(**{key: value for key, value in task.sampling.items() if value is not None})
         # The run's encoding and its leave to skip rows were for its own files.
@@ -76,8 +76,8 @@ class _Prompts:
         if self._settings.origins.get("train_data_columns") != "given":
             # A run that recorded no columns may still have been told them.
             trained, named = trained or chosen_roles(named), ()
-        templates = self.config.prompt_template, self._renderer.template.header
-        header = PromptHeader(trained, named, self._task.input_column, bool(self._renderer.system_prompt), *templates)
+        templates = self.config.prompt_template, self.renderer.template.header
+        header = PromptHeader(trained, named, self._task.input_column, bool(self.renderer.system_prompt), *templates)
         return Rows(self.inputs, header, self.audit)
 
     def requests(self, number: int, row: Row) -> list[Request] | BadRow | PromptTooLong:
@@ -85,7 +85,7 @@ class _Prompts:
         try:
             prompt = row.prompt()
             prompt = replace(prompt, tools=prompt.tools or self._tools)
-            encoded = Encoded(prompt_tokens(self._renderer, prompt), prompt.tools)
+            encoded = Encoded(prompt_tokens(self.renderer, prompt), prompt.tools)
             return self._model.requests(number, encoded, self._task.sampling)
         except (BadRow, PromptTooLong) as error:
             return error
@@ -117,7 +117,7 @@ def generate(model: LoadedModel, task: Task) -> Any:
 
 
 def _row_replies(model: LoadedModel, task: Task) -> list[Reply]:
-    prompts, requests = _Prompts(model, task, "prompt"), []
+    prompts, requests = Prompts(model, task, "prompt"), []
     for number, row in enumerate(prompts.read_rows()):
         found = prompts.requests(number, row)
         if not isinstance(found, list):
@@ -128,35 +128,47 @@ def _row_replies(model: LoadedModel, task: Task) -> list[Reply]:
 
 
 def predict(model: LoadedModel, task: Task, output: str) -> int:
-    """Returns the number of rows. On several hosts, all read the input and answer, and only the leader writes."""
+    """Returns the number of rows."""
+
+    def open_job(writer: Writer) -> tuple[Prompts, Output]:
+        prompts = Prompts(model, task, "input_file")
+        return prompts, Predictions(model.renderer, AnswerColumns(task.output_column, prompts.sampling.n), writer)
+
+    return answer_file(model, task, output, open_job)
+
+
+def answer_file(
+    model: LoadedModel, task: Task, output: str, open_job: Callable[[Writer], tuple[Prompts, Output]]
+) -> int:
+    """Returns the records written. On several hosts, all read the input and answer, and only the leader writes."""
     path = Path(output).expanduser()
     with fail_together():
-        prompts, writer = _Prompts(model, task, "input_file"), find_writer(path)
-        columns = AnswerColumns(task.output_column, prompts.sampling.n)
+        prompts, result = open_job(find_writer(path))
         if is_leader():
             _check_output(output, path, prompts.inputs, task.overwrite)
         rows = prompts.read_rows()
         if not prompts.audit.rows:
             raise UserError(f"{prompts.inputs[0].source.name} has no rows.")
-        digest = _job_digest(model, _check_rows(prompts, rows, writer, columns))
+        result.check_columns(rows)
+        digest = _job_digest(model, _check_rows(prompts, rows, result)) + result.journal_tag
     if len(set(gather(digest))) > 1:
         raise UserError("The hosts differ in their keys, model or input_file. For a job on each, set num_processes=1.")
     prompts.log_warnings()
     warn_if_all_alike(prompts.sampling)
 
     with contextlib.ExitStack() as stack:
-        journal = None
+        journal, written = None, 0
         with fail_together():
             if is_leader():
                 stack.enter_context(claimed(path))
                 _check_output(output, path, prompts.inputs, task.overwrite)
                 journal = Journal(path.with_name(f"{path.name}.partial"), digest)
-        _answer_rows(model, prompts, rows, journal)
+        _answer_rows(model, prompts, rows, result, journal)
         with fail_together():
             if journal:
-                write_predictions(rows, journal, columns, writer, path)
+                written = result.write(rows, journal, path)
                 journal.path.unlink()
-    return prompts.audit.rows
+    return gather(written)[0]
 
 
 def _check_output(output: str, path: Path, inputs: list[Input], overwrite: bool) -> None:
@@ -168,22 +180,21 @@ def _check_output(output: str, path: Path, inputs: list[Input], overwrite: bool)
         raise UserError(f"output={output} exists. Choose another name, or add overwrite=true to replace it.")
 
 
-def _check_rows(prompts: _Prompts, rows: Rows, writer: Writer, columns: AnswerColumns) -> str:
+def _check_rows(prompts: Prompts, rows: Rows, result: Output) -> str:
     """Refuses the first row that cannot be answered or written. Returns a digest of all requests."""
     digest = hashlib.sha256()
     with progress("Checking", prompts.audit.rows) as bar:
         for number, row in enumerate(rows):
-            columns.check_free(row)
             found = prompts.requests(number, row)
             if row.is_empty:
-                prompts.audit.note("empty", f"{row.where}: the row is empty, and is kept with no prediction.")
+                prompts.audit.note("empty", f"{row.where}: the row is empty, and gets no prediction.")
             elif not isinstance(found, list):
                 if not prompts.config.skip_bad_rows:
-                    way_out = "skip_bad_rows=true keeps such rows, with no prediction."
+                    way_out = "skip_bad_rows=true leaves such rows with no prediction."
                     raise UserError(f"{row.where}: {found} ({way_out})") from found
                 prompts.audit.note("bad", f"{row.where}: {found}")
             try:
-                writer.expect(row.cells, row.types)
+                result.expect(row)
             except BadRow as error:
                 raise UserError(f"{row.where}: {error}") from error
             digest.update(repr(found[0] if isinstance(found, list) else None).encode())
@@ -199,13 +210,13 @@ def _job_digest(model: LoadedModel, requests_digest: str) -> str:
     return hashlib.sha256(repr((weights, requests_digest)).encode()).hexdigest()
 
 
-def _answer_rows(model: LoadedModel, prompts: _Prompts, rows: Rows, journal: Journal | None) -> None:
+def _answer_rows(model: LoadedModel, prompts: Prompts, rows: Rows, result: Output, journal: Journal | None) -> None:
     """Adds the answers that the journal lacks. Only the leader has one."""
     done = Done(*gather(journal and journal.done)[0])
     if journal and done.size:
         log.info("Going on after the %d answers in %s.", done.size, journal.path)
     with progress("Answering", prompts.audit.rows * prompts.sampling.n, done.size) as bar:
-        for answers in _new_answers(model, prompts, rows, done):
+        for answers in _new_answers(model, prompts, rows, result, done):
             with fail_together():
                 for answer in answers:
                     if journal:
@@ -213,7 +224,9 @@ def _answer_rows(model: LoadedModel, prompts: _Prompts, rows: Rows, journal: Jou
                         bar.update()
 
 
-def _new_answers(model: LoadedModel, prompts: _Prompts, rows: Rows, done: Done) -> Iterator[list[Answer]]:
+def _new_answers(
+    model: LoadedModel, prompts: Prompts, rows: Rows, result: Output, done: Done
+) -> Iterator[list[Answer]]:
     """The answers that are not done, as soon as they have finished."""
     block: list[Request] = []
     n, count, tokens = prompts.sampling.n, 0, 0
@@ -228,12 +241,12 @@ def _new_answers(model: LoadedModel, prompts: _Prompts, rows: Rows, done: Done) 
         else:
             yield list(map(Answer, missing))
         if count >= BLOCK_ROWS or tokens >= BLOCK_TOKENS:
-            yield from _block_answers(model, block)
+            yield from _block_answers(model, block, result)
             block, count, tokens = [], 0, 0
-    yield from _block_answers(model, block)
+    yield from _block_answers(model, block, result)
 
 
-def _block_answers(model: LoadedModel, block: list[Request]) -> Iterator[list[Answer]]:
+def _block_answers(model: LoadedModel, block: list[Request], result: Output) -> Iterator[list[Answer]]:
     requests = {request.number: request for request in block}
     for ended in model.finished(block) if block else ():
-        yield [as_answer(Reply.of(model.renderer, requests[x.number], x), x) for x in ended]
+        yield [result.as_answer(requests[x.number], x) for x in ended]

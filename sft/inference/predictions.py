@@ -1,8 +1,9 @@
 """The columns that predict adds to its rows, and writing them."""
 
+import abc
 import itertools
 import json
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 
 from sft.data.files.writing import Record, Writer
@@ -11,12 +12,34 @@ from sft.errors import UserError
 from sft.inference.journal import Answer, Journal
 from sft.inference.model import warn_of_cut
 from sft.inference.replies import Reply
-from sft.inference.sequence import Completion
+from sft.inference.sequence import Completion, Request
 from sft.rendering.conversation import BadRow
+from sft.rendering.renderer import Renderer
 
 TEXT, FINISH_REASON = "", "finish_reason"
 # Each gets a column if any answer has it.
 PARTS = ("content", "reasoning_content", "logprobs")
+
+
+class Output(abc.ABC):
+    """What a job that answers a file makes of the answers."""
+
+    journal_tag = ""
+    """Tells apart the journals of jobs that keep other things of the same replies."""
+
+    def check_columns(self, rows: Rows) -> None:  # noqa: B027 (optional)
+        """Called before any row is answered."""
+
+    def expect(self, row: Row) -> None:  # noqa: B027 (optional)
+        """Called for each row before any is answered. May raise `BadRow`."""
+
+    @abc.abstractmethod
+    def as_answer(self, request: Request, completion: Completion) -> Answer:
+        """What the journal keeps of a reply."""
+
+    @abc.abstractmethod
+    def write(self, rows: Rows, journal: Journal, path: Path) -> int:
+        """Returns the number of records."""
 
 
 def as_answer(reply: Reply, completion: Completion) -> Answer:
@@ -63,11 +86,30 @@ class AnswerColumns:
         return columns
 
 
-def write_predictions(rows: Rows, journal: Journal, columns: AnswerColumns, writer: Writer, path: Path) -> None:
+class Predictions(Output):
+    """Each row as it was, with further columns."""
+
+    def __init__(self, renderer: Renderer, columns: AnswerColumns, writer: Writer) -> None:
+        self._renderer, self._columns, self._writer = renderer, columns, writer
+
+    def expect(self, row: Row) -> None:
+        self._columns.check_free(row)
+        self._writer.expect(row.cells, row.types)
+
+    def as_answer(self, request: Request, completion: Completion) -> Answer:
+        return as_answer(Reply.of(self._renderer, request, completion), completion)
+
+    def write(self, rows: Rows, journal: Journal, path: Path) -> int:
+        added, n = self._columns.names(journal, rows.columns), self._columns.n
+        write_whole(self._writer, _answered(rows, journal, n, added), list(added), path, journal)
+        return journal.done.size // n
+
+
+def write_whole(writer: Writer, records: Iterable[Record], added: list[str], path: Path, journal: Journal) -> None:
     """Writes under another name first, so that `path` is never half a file."""
-    added, staged = columns.names(journal, rows.columns), path.with_name(f".{path.name}.new")
+    staged = path.with_name(f".{path.name}.new")
     try:
-        writer.write(_answered(rows, journal, columns.n, added), list(added), staged)
+        writer.write(records, added, staged)
         staged.replace(path)
     except BadRow as error:
         way_out = f"To keep the answers, rename {journal.path.name} to the new output's name with .partial added."

@@ -29,14 +29,19 @@ class Question(NamedTuple):
     max_new_tokens: int = 0
 
 
+def call_mark(renderer: Renderer) -> str:
+    """The text that opens a tool call. Empty if the template has no calls."""
+    opening = renderer.parse_text(renderer.call_opening() or "")["content"].strip()
+    token = TOKEN_LIKE.search(opening)
+    return token[0] if token else opening
+
+
 class QuestionReader:
     """A question is an example up to one of its learned replies. A record's replies may lie in several examples."""
 
     def __init__(self, examples: Examples, renderer: Renderer, stops: Collection[int]) -> None:
         self._examples, self._renderer, self.stops = examples, renderer, stops
-        opening = renderer.parse_text(renderer.call_opening() or "")["content"].strip()
-        token = TOKEN_LIKE.search(opening)
-        self._call_mark = token[0] if token else opening
+        self._call_mark = call_mark(renderer)
 
     def last_replies(self) -> Iterator[Question]:
         """The question of each record's last reply, where it has one."""

@@ -34,6 +34,8 @@ class Completion(NamedTuple):
     """For each token, if `Sampling.logprobs` asks for them."""
     reused_tokens: int = 0
     """How many of the prompt's tokens were in the KV cache already."""
+    stop_token: int | None = None
+    """The one that ended the reply."""
 
 
 class TokenSequence:

@@ -33,9 +33,10 @@ class Reply(NamedTuple):
     @classmethod
     def of_message(cls, message: Message, call_mark: str = "") -> "Reply":
         """`message` is from `Renderer.parse`, which leaves a broken call in the content. `call_mark` opens one."""
-        calls = tuple(Call(x["function"]["name"], x["function"]["arguments"]) for x in message["tool_calls"])
+        given = message.get("tool_calls", ())
+        calls = tuple(Call(x["function"]["name"], x["function"]["arguments"]) for x in given)
         is_broken = bool(call_mark) and call_mark in message["content"]
-        return cls(message["content"], calls, bool(message["reasoning_content"]), is_broken)
+        return cls(message["content"], calls, bool(message.get("reasoning_content")), is_broken)
 
     def __str__(self) -> str:
         return "\n".join(filter(None, [self.content.strip(), *map(str, self.calls)]))

@@ -156,12 +156,16 @@ def own_functions(entries: Sequence[str], given: Mapping[str, Metric]) -> dict[s
     return {name: _load(source, name) for source, _, name in in_files} | dict(given)
 
 
-def _load(source: str, name: str) -> Metric:
+def load_names(key: str, source: str) -> dict[str, Any]:
+    """What the user's file or module defines. `key` is the one that names it."""
     try:
-        names = runpy.run_path(source) if source.endswith(".py") else vars(importlib.import_module(source))
+        return runpy.run_path(source) if source.endswith(".py") else vars(importlib.import_module(source))
     except Exception as error:  # The user's code may raise anything.
-        raise UserError(f"eval_metrics: cannot load {source}: {error!r}") from error
-    if not callable(function := names.get(name)):
+        raise UserError(f"{key}: cannot load {source}: {error!r}") from error
+
+
+def _load(source: str, name: str) -> Metric:
+    if not callable(function := load_names("eval_metrics", source).get(name)):
         raise UserError(f"eval_metrics: {source} has no function {name}.")
     return function  # type: ignore (its result is checked in use)
 

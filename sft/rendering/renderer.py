@@ -68,7 +68,7 @@ class Renderer:
         """
         if conversation.messages[0].get(IS_TEMPLATED):
             return self._render_templated(conversation)
-        messages, notes = self._fold_system(self._with_system(conversation.messages))
+        messages, notes = self._fold_system(self.with_system(conversation.messages))
         # Adding or folding a system turn moves the indices of the messages.
         shift = len(conversation.messages) - len(messages)
         tools, prompt_end = conversation.tools, 0
@@ -107,7 +107,7 @@ class Renderer:
         """The text that asks for the next reply, as training showed it."""
         if messages and messages[0].get(IS_TEMPLATED):
             return self._templated_prompt(messages[0]["content"])
-        return render_prompt(self.template, self._fold_system(self._with_system(messages))[0], tools)
+        return render_prompt(self.template, self._fold_system(self.with_system(messages))[0], tools)
 
     def prompt_ids(self, messages: list[Message], tools: list[Any] | None = None) -> list[int]:
         return self.tokenizer(self.prompt(messages, tools), add_special_tokens=False, verbose=False)["input_ids"]
@@ -202,7 +202,7 @@ class Renderer:
             return None
         return rendered.text[slice(*rendered.spans[-1])]
 
-    def _with_system(self, messages: list[Message]) -> list[Message]:
+    def with_system(self, messages: list[Message]) -> list[Message]:
         if not self.system_prompt or (messages and messages[0]["role"] == "system"):
             return messages
         return [{"role": "system", "content": self.system_prompt}, *messages]
