@@ -10,7 +10,7 @@ from sft.errors import Interrupted, RunFailed, UserError
 from sft.version import __version__ as __version__
 
 if TYPE_CHECKING:
-    from sft.api import Model, Run, finetune, load, open_run, preview_data, write_report
+    from sft.api import Model, Run, Runs, finetune, list_runs, load, open_run, preview_data, run_sweep, write_report
     from sft.metrics.scores import score
     from sft.training.objectives.base import Objective
 
@@ -20,11 +20,14 @@ __all__ = [
     "Objective",
     "Run",
     "RunFailed",
+    "Runs",
     "UserError",
     "finetune",
+    "list_runs",
     "load",
     "open_run",
     "preview_data",
+    "run_sweep",
     "score",
     "write_report",
 ]

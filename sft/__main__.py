@@ -7,19 +7,8 @@ from collections.abc import Sequence
 import sft
 from sft.errors import did_you_mean
 
-COMMANDS = (
-    "preview",
-    "plan",
-    "train",
-    "evaluate",
-    "report",
-    "generate",
-    "chat",
-    "predict",
-    "sample",
-    "serve",
-    "export",
-)
+COMMANDS = ("preview", "plan", "train", "sweep", "runs", "evaluate", "report")
+COMMANDS += ("generate", "chat", "predict", "sample", "serve", "export")
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

@@ -1,11 +1,13 @@
 """The Python interface. JAX is imported only once a job's settings have passed their checks."""
 
+import contextlib
 import gc
+import hashlib
 import logging
 import os
 import time
 import traceback
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, overload
 
@@ -13,13 +15,14 @@ from sft.config.load import flatten, read_list
 from sft.config.objects import Metric, name_rewards
 from sft.config.schema import SAMPLING_KEYS, ModelKeys, ShardingKeys, Step
 from sft.config.urls import bucket_url
-from sft.errors import UserError, did_you_mean
+from sft.errors import RunFailed, UserError, did_you_mean
 from sft.exporters.request import Request
 from sft.jobs import launch
 from sft.metrics.best import Ranking
 from sft.metrics.rewards import Rewards
-from sft.reporting import page
-from sft.storage import remote
+from sft.reporting import comparison, page
+from sft.storage import listing, remote
+from sft.storage.run_folder import RunFolder
 from sft.storage.stored import StoredRun
 
 if TYPE_CHECKING:
@@ -238,6 +241,51 @@ class Run:
         return done.gap
 
 
+class Runs(Sequence[Run]):
+    """Several runs, best first, which print as a table. `list_runs` and `run_sweep` return one."""
+
+    def __init__(self, folders: Iterable[RunFolder], report_name: str = page.REPORT_FILE) -> None:
+        self._standings, self._report_name = comparison.rank(folders), report_name
+
+    def __len__(self) -> int:
+        return len(self._standings)
+
+    def __getitem__(self, index: Any) -> Any:
+        if isinstance(index, slice):
+            return [self[number] for number in range(len(self))[index]]
+        return Run(self._folders[index].location)
+
+    def __repr__(self) -> str:
+        return str(comparison.table(self._standings))
+
+    @property
+    def _folders(self) -> list[RunFolder]:
+        return [standing.run.folder for standing in self._standings]
+
+    @property
+    def rows(self) -> list[dict[str, Any]]:
+        """Each run's `name`, `status`, `best` (the value of its `best_metric`) and `keys` (those that differ)."""
+        return [standing.as_json() for standing in self._standings]
+
+    @property
+    def report_path(self) -> Path:
+        """Where `report` writes by default, and where a sweep has written: beside the runs' folders."""
+        return self._folders[0].location.parent / self._report_name
+
+    def report(self, output: str | os.PathLike[str] | None = None) -> Path:
+        """Writes one page for all the runs, and returns its path."""
+        return _write_page(self._folders, os.fspath(output or self.report_path))
+
+
+def list_runs(base_output_directory: str | os.PathLike[str] = "runs") -> Runs:
+    """The runs in a folder, which may be `gs://`."""
+    parent = os.fspath(base_output_directory)
+    runs = Runs(listing.runs_in(parent))
+    if not runs:
+        raise UserError(f"{parent} holds no runs. Set base_output_directory to the folder that the run folders are in.")
+    return runs
+
+
 def open_run(path: str | os.PathLike[str]) -> Run:
     """Opens a run folder."""
     return Run(path)
@@ -308,8 +356,47 @@ def finetune(
         Interrupted: The cell was interrupted. The finished steps are saved.
     """
     started = time.perf_counter()
-    try:
+    with _freeing_memory():
         return Run(launch.train(_as_keys(model, train_file, eval_file, lora) | keys, started, optimizer, metric))
+
+
+def run_sweep(
+    model: str | os.PathLike[str] | None = None,
+    train_file: Any = None,
+    eval_file: Any = None,
+    *,
+    lora: bool | Mapping[str, Any] | None = None,
+    optimizer: Any = None,
+    metric: Metric | Mapping[str, Metric] | None = None,
+    **keys: Any,
+) -> Runs:
+    """As `finetune`, once for each combination of the lists that are given for numbers or choices.
+
+    So `learning_rate=[1e-4, 3e-4], lora={"lora_rank": [8, 32]}` makes four runs, and one report on them. The same call
+    again resumes. A trial that diverges has the status "failed", and `RunFailed` is raised only if all do.
+    """
+    started = time.perf_counter()
+    with _freeing_memory():
+        return sweep_from(started, _as_keys(model, train_file, eval_file, lora) | keys, optimizer, metric)
+
+
+def sweep_from(started: float, keys: Mapping[str, Any], optimizer: Any = None, metric: Any = None) -> Runs:
+    locations = launch.sweep(keys, started, optimizer, metric)
+    digest = hashlib.sha256(repr(sorted(location.name for location in locations)).encode()).hexdigest()[:6]
+    runs = Runs([RunFolder.at(os.fspath(location)) for location in locations], f"sweep-{digest}.html")
+    from sft.sharding.hosts import is_leader
+
+    if is_leader():
+        runs.report()
+    if all(row["status"] == "failed" for row in runs.rows):
+        raise RunFailed(f"Every trial diverged. Try a lower learning_rate. The report is {runs.report_path}")
+    return runs
+
+
+@contextlib.contextmanager
+def _freeing_memory() -> Iterator[None]:
+    try:
+        yield
     except (KeyboardInterrupt, RuntimeError) as error:
         # A notebook keeps its last traceback, whose frames would hold the model while the next call loads another.
         traceback.clear_frames(error.__traceback__)
@@ -334,18 +421,34 @@ def preview_data(
 def write_report(*runs: Run | str | os.PathLike[str], output: str | os.PathLike[str] | None = None) -> Path:
     """Writes one HTML page for a run, or for several side by side, and returns its path.
 
-    Without `output`, that is `report.html` in the one run's folder, or in the working directory for several.
+    A folder of runs stands for all of them, best first. Without `output`, the page is `report.html` in the one folder
+    that is given, or in the working directory for several.
     """
     if not runs:
         raise UserError("Give at least one run.")
-    folders = [(run if isinstance(run, Run) else Run(run))._folder for run in runs]
-    location = os.fspath(output or (Path() if folders[1:] else folders[0].location) / page.REPORT_FILE)
+    found = [_run_folders(os.fspath(run.path if isinstance(run, Run) else run)) for run in runs]
+    folders = [folder for _, inside in found for folder in inside]
+    return _write_page(folders, os.fspath(output or (Path() if found[1:] else found[0][0]) / page.REPORT_FILE))
+
+
+def _run_folders(location: str) -> tuple[Path, list[RunFolder]]:
+    """The path of a run or of a folder of runs, and the runs that it stands for."""
+    if listing.is_run(location):
+        folder = Run(location)._folder
+        return folder.location, [folder]
+    folders = Runs(listing.runs_in(location))._folders
+    if not folders:
+        raise UserError(f"{location} is not a run folder, as it has no config.yml, and it holds no runs either.")
+    return folders[0].location.parent, folders
+
+
+def _write_page(folders: Sequence[RunFolder], location: str) -> Path:
     url, text = bucket_url("output", location), page.report(folders)
     try:
         path = remote.request(lambda: remote.open_url(url)) if url else Path(location).expanduser()
         path = path / page.REPORT_FILE if remote.request(path.is_dir) else path
         if path.suffix.lower() not in (".html", ".htm"):
-            raise UserError(f"output={output}: the name must end in .html.")
+            raise UserError(f"output={location}: the name must end in .html.")
         remote.request(lambda: path.parent.mkdir(parents=True, exist_ok=True))
         remote.request(lambda: path.write_bytes(text.encode()))
     except remote.StoreError as error:

@@ -10,6 +10,7 @@ import re
 import signal
 import sys
 import textwrap
+import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -88,6 +89,11 @@ def run_command(
         logger.removeHandler(handler)
         logger.propagate = True
     return 0
+
+
+def start_of_command() -> float:
+    """As a `time.perf_counter()`. A fresh process has only started Python and imported, which is all CPU time."""
+    return time.perf_counter() - (0 if "jax" in sys.modules else time.process_time())
 
 
 def key_groups() -> dict[str, list[tuple[str, str, str]]]:

@@ -3,6 +3,7 @@
 import difflib
 import re
 from collections.abc import Iterable
+from pathlib import Path
 
 
 class UserError(ValueError):
@@ -14,6 +15,14 @@ class UserError(ValueError):
 
 class RunFailed(RuntimeError):
     """Training could not go on. The finished steps were logged and saved first."""
+
+
+class Diverged(RunFailed):
+    """The loss or the weights of the run in `location` are not finite. All hosts raise this at the same step."""
+
+    def __init__(self, message: str, location: Path) -> None:
+        super().__init__(message)
+        self.location = location
 
 
 class Interrupted(KeyboardInterrupt):

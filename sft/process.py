@@ -4,9 +4,10 @@ import contextlib
 import functools
 import os
 import signal
+import socket
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from types import FrameType
 from typing import Any, Self
@@ -43,6 +44,30 @@ class StopSignal:
         # Not through `logging`: the signal may have come in the middle of a write to the same stream.
         with unless_closed(2):
             os.write(2, f"\n{self._message} A second Ctrl-C gives up on that.\n".encode())
+
+
+@contextlib.contextmanager
+def received_signals() -> Iterator[Callable[[], int]]:
+    """Gives a function that returns a stop signal that has come since it was last called, or 0.
+
+    That includes a signal that the block has handled by itself. Only the main thread gets signals.
+    """
+    if threading.current_thread() is not threading.main_thread():
+        yield lambda: 0
+        return
+    reader, writer = socket.socketpair()
+    with reader, writer:
+
+        def received() -> int:
+            writer.send(b"\0")  # So that there is something to read.
+            return max({*reader.recv(2**16)} & {signal.SIGINT, signal.SIGTERM, signal.SIGHUP}, default=0)
+
+        writer.setblocking(False)
+        before = signal.set_wakeup_fd(writer.fileno(), warn_on_full_buffer=False)
+        try:
+            yield received
+        finally:
+            signal.set_wakeup_fd(before)
 
 
 def end_on_sigterm_in_container() -> None:

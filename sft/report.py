@@ -2,7 +2,7 @@
 
 usage: python -m sft.report DIR [DIR ...] [output=FILE]
 
-Without output=, one run's page is report.html in its folder, and that of several is report.html here.
+A DIR is a run, or a folder of runs. Without output=, the page is report.html in the one DIR, or here for several.
 
 example: python -m sft.report runs/first runs/second output=both.html"""
 
@@ -20,9 +20,14 @@ def main(arguments: Sequence[str] | None = None) -> int:
     folders = [word for word in arguments if Path(word).is_dir() or not ("=" in word or word.startswith("-"))]
 
     def report(keys: dict[str, Any]) -> None:
-        output, named = keys.pop("output", None), [keys.pop("run")] if "run" in keys else []
+        output, named = (
+            keys.pop("output", None),
+            [keys.pop(key) for key in ("run", "base_output_directory") if key in keys],
+        )
         if keys or not folders + named:
-            raise UserError("Give one or more run folders, and perhaps output=FILE. There are no other keys.")
+            raise UserError(
+                "Give one or more run folders, or their parent, and perhaps output=FILE. There are no other keys."
+            )
         print(f"Wrote {api.write_report(*folders, *named, output=output)}")
 
     return cli.run_command(__doc__, report, [word for word in arguments if word not in folders], list_keys=False)

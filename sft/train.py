@@ -6,7 +6,6 @@ example: python -m sft.train model=smollm2-135m train_file=train.csv eval_file=t
 
 import shlex
 import sys
-import time
 from collections.abc import Sequence
 from typing import Any
 
@@ -21,9 +20,7 @@ ENDINGS = {
 
 
 def train(keys: dict[str, Any]) -> None:
-    # A fresh process has so far only started Python and imported modules, which is all CPU time.
-    started = time.perf_counter() - (0 if "jax" in sys.modules else time.process_time())
-    finished = api.Run(launch.train(keys, started))
+    finished = api.Run(launch.train(keys, cli.start_of_command()))
 
     from sft.sharding.hosts import is_leader
 

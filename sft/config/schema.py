@@ -8,6 +8,8 @@ from sft.config.presets import find_preset
 from sft.config.urls import URL, bucket_url
 
 SAMPLING_KEYS = ("max_new_tokens", "temperature", "top_p", "top_k", "seed", "n", "stop", "logprobs")
+# These differ between the processes of a job, or between attempts at it, without making it another run.
+PROCESS_KEYS = {"coordinator_address", "num_processes", "process_id", "jax_cache_dir", "data_cache_dir", "check_memory"}
 AUTO_ROW_LENGTH = 1024
 NEED_NO_REFERENCE = ("valid_json",)  # Of the built-in scores.
 SHIPPED_TEMPLATE = "plain"

@@ -21,7 +21,7 @@ from sft.metrics.tool_calls import TOOL_CALLS, judge
 from sft.models.decoder import Decoder
 from sft.reporting import page
 from sft.setup.run_spec import RunSpec
-from sft.setup.weights import load_base
+from sft.setup.weights import free_trained, load_base
 from sft.sharding.hosts import is_leader
 from sft.storage.run_folder import RunFolder
 
@@ -81,8 +81,7 @@ def _answers(
     # The evals have the answers already, unless this attempt began after them.
     latest = [answers for step, answers in scorer.answered.items() if step]
     after = latest[0] if latest else scorer.answers(tuned, _timer(seconds))
-    for weight in jax.tree.leaves(tuned):
-        weight.delete()
+    free_trained(tuned)
     before = scorer.answered.get(0) or scorer.answers(load_base(spec), _timer(seconds))
 
     prompts = [data.renderer.decode(question.prompt) for question in scorer.questions]

@@ -2,14 +2,16 @@
 
 import contextlib
 import importlib.util
+import logging
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from sft.config.axes import find_axes
 from sft.config.load import flatten
-from sft.config.objects import FROM_PYTHON, take_objects
+from sft.config.objects import FROM_PYTHON, Objects, take_objects
 from sft.config.presets import find_preset
-from sft.config.schema import Step
+from sft.config.schema import Config, Step
 from sft.config.unused import warn_of_unused_keys
 from sft.errors import UserError
 from sft.exporters.request import Request
@@ -27,6 +29,7 @@ from sft.setup.settings import (
     with_possible_sharing,
 )
 from sft.setup.stages import Checkpoint
+from sft.setup.trials import make_trials
 from sft.storage.stored import StoredRun
 
 if TYPE_CHECKING:
@@ -34,22 +37,44 @@ if TYPE_CHECKING:
     from sft.jobs.export import Exported
     from sft.reporting.preview import Preview
 
+log = logging.getLogger(__name__)
+
 
 def train(keys: Mapping[str, Any], started: float, optimizer: Any = None, metric: Any = None) -> Path:
     """Returns the run's location. Start-up counts from `started`, a `time.perf_counter()`."""
     keys, objects = take_objects(keys, optimizer, metric)
+    for key in find_axes(keys):
+        raise UserError(f"{key} takes one value. To try each of a list, use sft sweep, or sft.run_sweep in Python.")
     settings = for_training(keys)
-    config = settings.config
-    find_scores(config.eval_metrics, objects.eval_metrics)
-    warn_of_unused_keys(config, flatten(keys))
-    if objects.report_metrics and not (config.report_prompts and (config.has_eval_data or config.is_demo)):
-        raise UserError("metric scores answers to eval prompts. Set eval_file, and leave report_prompts above 0.")
-    if config.enable_wandb and importlib.util.find_spec("wandb") is None:
-        raise UserError('enable_wandb=true needs the wandb extra: pip install ".[wandb]"')
+    _check_training(settings.config, objects)
+    warn_of_unused_keys(settings.config, flatten(keys))
     from sft.jobs import train as job
 
     with _joined_hosts(settings):
         return job.train(settings, objects, started)
+
+
+def sweep(keys: Mapping[str, Any], started: float, optimizer: Any = None, metric: Any = None) -> list[Path]:
+    """As `train`, for each trial."""
+    keys, objects = take_objects(keys, optimizer, metric)
+    trials = make_trials(keys)
+    for trial in trials:
+        _check_training(trial.settings.config, objects)
+    warn_of_unused_keys(trials[0].settings.config, flatten(keys))
+    if not all(trial.settings.config.evaluates for trial in trials):
+        log.warning("With no evals, nothing tells which trial is the best. Set eval_file or eval_holdout_fraction.")
+    from sft.jobs import sweep as job
+
+    with _joined_hosts(trials[0].settings):
+        return job.sweep(trials, objects, started)
+
+
+def _check_training(config: Config, objects: Objects) -> None:
+    find_scores(config.eval_metrics, objects.eval_metrics)
+    if objects.report_metrics and not (config.report_prompts and (config.has_eval_data or config.is_demo)):
+        raise UserError("metric scores answers to eval prompts. Set eval_file, and leave report_prompts above 0.")
+    if config.enable_wandb and importlib.util.find_spec("wandb") is None:
+        raise UserError('enable_wandb=true needs the wandb extra: pip install ".[wandb]"')
 
 
 def preview(keys: Mapping[str, Any], examples: int, *, log: bool) -> "Preview":

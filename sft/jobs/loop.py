@@ -18,7 +18,7 @@ from sft.config.schema import Config
 from sft.data.batching.batches import Batch, eval_batches, lengths_in
 from sft.data.batching.split import Split
 from sft.data.prepare import Data
-from sft.errors import Interrupted, RunFailed, UserError
+from sft.errors import Diverged, Interrupted, RunFailed, UserError
 from sft.inference.scoring import Scorer
 from sft.jobs.preparation import Prepared, prepare_objective
 from sft.metrics.best import Ranking
@@ -31,6 +31,7 @@ from sft.models.decoder import Decoder
 from sft.models.flops import FlopCount
 from sft.process import StopSignal
 from sft.setup.remat_choice import remat_policy_at
+from sft.setup.reuse import eval_step_key, train_step_key
 from sft.setup.run_spec import RunSpec
 from sft.setup.weights import open_teacher
 from sft.sharding.hosts import MaxOverHosts, fail_together, is_leader, on_leader, stop_if_signalled
@@ -108,7 +109,7 @@ def fit(
 
     if failure := logger.not_finite:
         where = data.eval.examples.where if data.eval and failure.in_eval else source.where
-        raise RunFailed(f"{failure.describe(where)} {checkpoints.what_is_kept(folder)}")
+        raise Diverged(f"{failure.describe(where)} {checkpoints.what_is_kept(folder)}", folder.location)
     if feed.failure:
         kind = UserError if isinstance(feed.failure, UserError) else RunFailed
         raise kind(f"{feed.failure} {checkpoints.what_is_kept(folder)}") from feed.failure
@@ -172,8 +173,12 @@ def _compile(
     # A ready-made optimizer has a learning rate of its own, which cannot be logged.
     logged = schedule if spec.job.own_optimizer is None or callable(spec.job.own_optimizer) else None
     remat_policies = {length: remat_policy_at(spec, length) for length in lengths}
+    layout, shape = spec.train_layout, spec.train_shape
+    key = train_step_key(spec.config), spec.options, shape, spec.offloads_optimizer
+    # The user's own optimizer has the schedule compiled into it.
+    programs = None if callable(spec.job.own_optimizer) else spec.reuse.get("train step", key, dict)
     return Steps(
-        TrainStep(model, spec.objective, optimizer, logged, spec.train_layout, spec.train_shape, remat_policies),
+        TrainStep(model, spec.objective, optimizer, logged, layout, shape, remat_policies, programs),
         _eval_step(spec, model, eval),
     )
 
@@ -182,7 +187,8 @@ def _eval_step(spec: RunSpec, model: TunixMaxTextAdapter, split: Split | None) -
     if split and spec.eval_shape:
         lengths = lengths_in(eval_batches(split, spec.eval_shape.rows, spec.config.eval_steps), split)
         shape = spec.eval_shape._replace(shares=split.packing.shares)
-        return EvalStep(model, spec.objective, spec.eval_layout, shape, lengths)
+        programs = spec.reuse.get("eval step", (eval_step_key(spec.config), spec.options, shape), dict)
+        return EvalStep(model, spec.objective, spec.eval_layout, shape, lengths, programs)
 
 
 def _checkpoints_at_once(config: Config, steps_left: int) -> int:

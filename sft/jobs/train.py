@@ -28,8 +28,10 @@ from sft.setup.batch_size import with_chosen_batch
 from sft.setup.compilation import compilation_cache
 from sft.setup.memory_advice import as_keys
 from sft.setup.resolve import resolve, with_token_rows, with_weights
+from sft.setup.reuse import Reuse, repositories_key
 from sft.setup.run_spec import RunSpec
 from sft.setup.settings import Settings
+from sft.setup.stages import Stage
 from sft.setup.tokens import read_data
 from sft.setup.untrained import untrained_tokens
 from sft.setup.weights import open_model
@@ -59,16 +61,11 @@ class Attempt:
     manifest: Manifest
 
 
-def train(settings: Settings, objects: Objects, started: float) -> Path:
+def train(settings: Settings, objects: Objects, started: float, reuse: Reuse | None = None) -> Path:
     """Trains or resumes, and returns the run's location. `started` is the `time.perf_counter()` of the command."""
+    run, spec, data, manifest = _find_run(settings, objects, reuse or Reuse())
     with fail_together():
-        run, settings, manifest = _find_run(settings)
-        spec = resolve(settings, jax.devices(), objects=objects, run=run)
-        check_files_exist(spec.config, objects.data)
-    check_folder_is_shared(run.folder, spec.config.base_output_directory)
-    spec = _with_pinned_commits(spec)
-    with fail_together():
-        attempt = _plan_attempt(spec, objects, run, manifest)
+        attempt = _plan_attempt(spec, data, objects, run, manifest)
     _check_hosts_agree(attempt)
 
     with compilation_cache(spec.config.jax_cache_dir), contextlib.ExitStack() as stack:
@@ -81,10 +78,44 @@ def train(settings: Settings, objects: Objects, started: float) -> Path:
     return run.folder.location
 
 
-def _find_run(settings: Settings) -> tuple[StoredRun, Settings, Manifest]:
-    """The command's folder, its settings as they continue that run, and the first part of the manifest."""
-    stages = merge.find_stages(settings)
-    run = resume.find_run(settings, stages)
+def check(settings: Settings, objects: Objects, reuse: Reuse) -> None:
+    """Refuses a run that cannot be laid out or will not fit, without reading its data."""
+    stages = _find_stages(settings, reuse)
+    _resolve_for(resume.find_runs(settings, stages)[0], settings, stages, objects, reuse)
+
+
+def _find_run(settings: Settings, objects: Objects, reuse: Reuse) -> tuple[StoredRun, RunSpec, Data, Manifest]:
+    """The command's run that has this data, or a new one; the data as it reads it; and the start of its manifest."""
+    with fail_together():
+        stages = _find_stages(settings, reuse)
+        runs = resume.find_runs(settings, stages)
+    for run in runs:
+        with fail_together():
+            spec, manifest = _resolve_for(run, settings, stages, objects, reuse)
+            check_files_exist(spec.config, objects.data)
+        check_folder_is_shared(run.folder, spec.config.base_output_directory)
+        spec = _with_pinned_commits(spec)
+        with fail_together():
+            spec, data = read_data(spec, objects, run)
+            now = manifest.updated(**identity.data_inputs(spec.config, data))
+            is_passed_over = run is not runs[-1] and resume.has_other_data(run, identity.stored_settings(spec), now)
+        # Hosts that disagree have different copies of the data, which `_check_hosts_agree` refuses.
+        if not all(gather(is_passed_over)):
+            if runs[1:] and run is runs[-1]:
+                message = "The data has changed since %s, which is kept as it is. This is a new run, from step 0: %s."
+                log.warning(message, runs[0].folder.location, run.folder.location.name)
+            return run, spec, data, manifest
+    raise AssertionError("The last run is never passed over.")
+
+
+def _find_stages(settings: Settings, reuse: Reuse) -> dict[str, Stage]:
+    return reuse.get("stages", repositories_key(settings.config), lambda: merge.find_stages(settings))
+
+
+def _resolve_for(
+    run: StoredRun, settings: Settings, stages: Mapping[str, Stage], objects: Objects, reuse: Reuse
+) -> tuple[RunSpec, Manifest]:
+    """The job as it continues `run`, and the first part of its manifest."""
     settings, records = merge.with_merged_models(settings, stages, run)
     settings = resume.continuing(settings, run)
     manifest = Manifest(
@@ -94,7 +125,8 @@ def _find_run(settings: Settings) -> tuple[StoredRun, Settings, Manifest]:
         revisions=resume.asked_revisions(settings, run),
         stages=records,
     )
-    return run, settings, manifest
+    spec = resolve(settings, jax.devices(), objects=objects, run=run)
+    return replace(spec, job=replace(spec.job, reuse=reuse)), manifest
 
 
 def _with_pinned_commits(spec: RunSpec) -> RunSpec:
@@ -107,13 +139,14 @@ def _with_pinned_commits(spec: RunSpec) -> RunSpec:
             commits["teacher_revision"] = current_commits(config.teacher, uses_tokenizer=False).get("revision")
         return commits
 
-    return replace(spec, settings=spec.settings.decide(on_leader(find_commits)))
+    commits = on_leader(lambda: spec.reuse.get("commits", repositories_key(spec.config), find_commits))
+    return replace(spec, settings=spec.settings.decide(commits))
 
 
-def _plan_attempt(spec: RunSpec, objects: Objects, run: StoredRun, manifest: Manifest) -> Attempt:
+def _plan_attempt(spec: RunSpec, data: Data, objects: Objects, run: StoredRun, manifest: Manifest) -> Attempt:
     # Before the user's functions are first called, which may change their state.
-    manifest = manifest.updated(**identity.metric_digests(spec.config, objects))
-    spec, data = read_data(spec, objects, run)
+    digests = spec.reuse.get("metric digests", None, lambda: identity.metric_digests(spec.config, objects))
+    manifest = manifest.updated(**digests)
     assert data.train
     if not run.last_step or run.settings.get("eval_metrics"):  # A run that began with no scores goes on so.
         spec = with_default_metrics(spec, data)

@@ -43,9 +43,13 @@ class Ranking:
     def key(self) -> str:
         return f"eval/{self.metric}"
 
+    @property
+    def is_high_better(self) -> bool:
+        return not should_be_low(self.key) if self.greater_is_better is None else self.greater_is_better
+
     def best_step(self, lines: Iterable[Mapping[str, Any]], among: Collection[int] | None = None) -> int | None:
         """The earliest of the best. None if no step of `among` has the metric."""
-        is_high = not should_be_low(self.key) if self.greater_is_better is None else self.greater_is_better
+        is_high = self.is_high_better
         ranked = [
             (-line[self.key] if is_high else line[self.key], line["step"])
             for line in lines

@@ -64,11 +64,18 @@ def attach_weights(model: Decoder, family: Family, files: TensorFiles | None, se
         variable.set_raw_value(LazyArray.of(np.zeros(variable.shape, variable.dtype)))
 
 
-def place_weights(model: Decoder, layout: Layout) -> Decoder:
-    """Reads every `LazyArray` into its shards. Each host reads for itself, and never fetches from a device."""
-    for _, _, variable in model.parameters():
-        values = variable.get_raw_value()
-        variable.set_raw_value(_sharded(values, layout.sharding_of(variable)))
+def place_weights(model: Decoder, layout: Layout, frozen: dict[Any, jax.Array] | None = None) -> Decoder:
+    """Reads every `LazyArray` into its shards. Each host reads for itself, and never fetches from a device.
+
+    `frozen` shares the variables that do not train between models of one base: what it lacks is read, and added.
+    """
+    frozen = {} if frozen is None else frozen
+    trained = {(path, layers) for path, layers, _ in model.parameters(model.trainable)}
+    for key, variable in model.variables().items():
+        array = frozen[key] if key in frozen else _sharded(variable.get_raw_value(), layout.sharding_of(variable))
+        variable.set_raw_value(array)
+        if key not in trained:
+            frozen[key] = array
     return model
 
 

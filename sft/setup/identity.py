@@ -39,10 +39,17 @@ def inputs(spec: RunSpec, data: Data) -> dict[str, Any]:
         "model": model_record(spec.base, spec.options),
         "teacher": spec.teacher and model_record(*spec.teacher),
         "training": _training_record(spec, data),
-        "data": _data_record(spec.config, data),
         "lengths": lengths.as_recorded(spec, data),
         "held_out": held_out.as_recorded(data),
-        "eval_data": data.eval and f"{data.eval.examples.fingerprint}, eval_steps={spec.config.eval_steps}",
+        **data_inputs(spec.config, data),
+    }
+
+
+def data_inputs(config: Config, data: Data) -> dict[str, Any]:
+    """Those of `inputs` that tell one version of the data from another."""
+    return {
+        "data": _data_record(config, data),
+        "eval_data": data.eval and f"{data.eval.examples.fingerprint}, eval_steps={config.eval_steps}",
     }
 
 
@@ -106,9 +113,12 @@ def _training_record(spec: RunSpec, data: Data) -> TrainingRecord:
     assert data.train
     config, sizes = spec.config, UpdateSizes.of(spec.config, len(spec.devices))
     own, longest = spec.job.own_optimizer, min(data.train.longest_row, data.limits.context)
+    objective = spec.job.own_objective
+    # Taken once in a sweep, since using an objective may change its state.
+    objective_code = objective and spec.reuse.get("objective digest", None, lambda: code_digest(objective))
     return TrainingRecord(
         objective=type(spec.objective).__name__,
-        objective_code=spec.job.own_objective and code_digest(spec.job.own_objective),
+        objective_code=objective_code,
         optimizer=optimizer.fingerprint(own, build_model(spec.base.spec, spec.options)) if own else config.opt_type,
         optimizer_state=_optimizer_state(config),
         restored_adapter=spec.base.adapter and spec.base.adapter.files().fingerprint(),

@@ -103,10 +103,10 @@ def lazy_model(base: BaseModel, options: ModelOptions) -> Decoder:
     return model
 
 
-def load_model(base: BaseModel, options: ModelOptions, layout: Layout) -> Decoder:
-    """The same on the devices."""
+def load_model(base: BaseModel, options: ModelOptions, layout: Layout, frozen: dict[Any, Any] | None = None) -> Decoder:
+    """The same on the devices. See `place_weights` for `frozen`."""
     gc.collect()  # An earlier model in this process may be held only by reference cycles.
-    return place_weights(lazy_model(base, options), layout)
+    return place_weights(lazy_model(base, options), layout, frozen)
 
 
 def _read_config(keys: ModelKeys, content: dict[str, Any]) -> BaseModel:

@@ -9,14 +9,14 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from sft.config.schema import OutputKeys, ShardingKeys
+from sft.config.schema import PROCESS_KEYS, OutputKeys, ShardingKeys
 from sft.data.cache import TOKEN_KEYS
 from sft.errors import UserError
 from sft.metrics.best import Ranking
 from sft.setup import identity, tuning
-from sft.setup.settings import PROCESS_KEYS, Settings
+from sft.setup.settings import Settings
 from sft.setup.stages import MODEL_KEYS, Stage
-from sft.storage import migrate
+from sft.storage import listing, migrate
 from sft.storage.manifest import MANIFEST_FILE, Manifest, differences
 from sft.storage.run_folder import CONFIG_FILE, RunFolder
 from sft.storage.stored import StoredRun
@@ -46,8 +46,35 @@ FINISHED = ("finished", "target_reached", "stopped_early")
 WAY_OUT = "\nChange run_name to start a new run, or change these back."
 
 
-def find_run(settings: Settings, stages: Mapping[str, Stage]) -> StoredRun:
-    """The folder that a command trains in. Under a default name, an earlier release may have begun it."""
+def find_runs(settings: Settings, stages: Mapping[str, Stage]) -> list[StoredRun]:
+    """The folders that a command may mean. It trains in the first that lacks `has_other_data`, or else in the last.
+
+    Under a default name, each version of the data has a run: NAME, NAME-2 and so on. Those that have begun come first,
+    from the newest, and the last has not begun.
+    """
+    first, output = _first_run(settings, stages), settings.config.base_output_directory
+    if "run_name" in settings.given:
+        return [first]
+    name, runs = first.folder.location.name, {1: first}
+    for other in listing.names_in(output):
+        if number := re.fullmatch(rf"{re.escape(name)}-([2-9]|[1-9][0-9]+)", other):
+            runs[int(number[1])] = StoredRun.read(RunFolder.named(output, other))
+    begun = [runs[number] for number in sorted(runs, reverse=True) if runs[number].last_step]
+    newest = runs[max(runs)]
+    if newest.last_step:
+        newest = StoredRun.read(RunFolder.named(output, f"{name}-{max(runs) + 1}"))
+    return [*begun, newest]
+
+
+def has_other_data(run: StoredRun, settings: Mapping[str, Any], now: Manifest) -> bool:
+    """Whether the data has been edited since the run. One that is not complete can go on with other eval data."""
+    if differences(run.manifest.data, now.data):
+        return not _only_the_rules_differ(run, settings, now)
+    return _is_complete(run) and has_new_eval_data(run, settings, now)
+
+
+def _first_run(settings: Settings, stages: Mapping[str, Stage]) -> StoredRun:
+    """The folder of a command's first run. Under a default name, an earlier release may have begun it."""
     config, output = settings.config, settings.config.base_output_directory
     run = StoredRun.read(RunFolder.named(output, str(config.run_name)))
     if "run_name" in settings.given:
@@ -118,7 +145,7 @@ def is_finished(run: StoredRun, settings: Mapping[str, Any], now: Manifest, step
         log.warning("%s is missing, and is written again from this command.", folder.path / CONFIG_FILE)
         return False
     changed = _changed_settings(run, settings, now, has_new_rules=bool(other_tokens))
-    is_complete = folder.read_log("summary.json").get("status") in FINISHED
+    is_complete = _is_complete(run)
     if other_tokens:
         _warn_of_new_rules(run.manifest, other_tokens, is_complete and not changed)
     edited = edited_metrics(run, now)
@@ -155,6 +182,10 @@ def has_new_eval_data(run: StoredRun, settings: Mapping[str, Any], now: Manifest
 def edited_metrics(run: StoredRun, now: Manifest) -> list[str]:
     """Those of `eval_metrics` whose code is not what gave the scores so far."""
     return [name for name, digest in now.metrics.items() if run.manifest.metrics.get(name, digest) != digest]
+
+
+def _is_complete(run: StoredRun) -> bool:
+    return run.folder.read_log("summary.json").get("status") in FINISHED
 
 
 def _check_same_inputs(run: StoredRun, settings: Mapping[str, Any], now: Manifest) -> list[str]:
@@ -209,7 +240,7 @@ def _name_near_match(folder: RunFolder, settings: Mapping[str, Any], now: Manife
     """A default name ends in a hash of the keys, so changing one starts a new run where the user may mean the old."""
     if folder.mirror or not (name := re.fullmatch(r"(.*-)[0-9a-f]{6}", folder.path.name)):
         return
-    for path in sorted(folder.path.parent.glob(f"{glob.escape(name[1])}??????"), key=os.path.getmtime, reverse=True):
+    for path in sorted(folder.path.parent.glob(f"{glob.escape(name[1])}??????*/"), key=os.path.getmtime, reverse=True):
         try:
             other = StoredRun.read(RunFolder(path))
         except UserError as error:

@@ -15,6 +15,7 @@ from sft.models.families import text_config
 from sft.models.families.common import Family
 from sft.models.kernels.attention import Kernel
 from sft.models.spec import ModelSpec
+from sft.setup.reuse import Reuse
 from sft.setup.settings import Settings
 from sft.sharding import Layout
 from sft.training.objectives.base import Objective
@@ -91,6 +92,8 @@ class Job:
     """The most tokens that an example of an existing run could have."""
     host_memory: float = math.inf
     """Bytes that each device may offload."""
+    reuse: Reuse | None = None
+    """A training job's, which the trials of a sweep share."""
 
 
 @dataclass(frozen=True)
@@ -118,6 +121,11 @@ class RunSpec:
     @property
     def devices(self) -> Sequence[Any]:
         return self.job.devices
+
+    @property
+    def reuse(self) -> Reuse:
+        """A job that has none keeps nothing."""
+        return self.job.reuse or Reuse()
 
     @property
     def available_memory(self) -> float:

@@ -16,7 +16,7 @@ from typing import Any, Literal
 from sft.config.load import FIELDS, dependent_defaults, flatten, read_keys, stored_values, validate
 from sft.config.paths import names_files
 from sft.config.presets import find_preset, presets
-from sft.config.schema import Config, DataKeys, EvalKeys, ModelKeys, ObjectiveKeys, Step
+from sft.config.schema import PROCESS_KEYS, Config, DataKeys, EvalKeys, ModelKeys, ObjectiveKeys, Step
 from sft.config.splits import has_eval_split
 from sft.errors import UserError
 from sft.hf.adapter import Adapter
@@ -29,8 +29,6 @@ log = logging.getLogger(__name__)
 
 Origin = Literal["given", "stored", "automatic"]
 
-# These differ between the processes of a job, or between attempts at it, without making it another run.
-PROCESS_KEYS = {"coordinator_address", "num_processes", "process_id", "jax_cache_dir", "data_cache_dir", "check_memory"}
 EVAL_SOURCE_KEYS = ("eval_file", "hf_eval_split", "eval_holdout_fraction")
 # What a job takes from a run that it does not train. The run's mesh, batch and optimizer are no concern of it.
 INFERENCE_KEYS = {*ModelKeys.model_fields, *DataKeys.model_fields, *EvalKeys.model_fields, *ObjectiveKeys.model_fields}

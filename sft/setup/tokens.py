@@ -9,6 +9,7 @@ from sft.errors import UserError
 from sft.hf.hub import Repository
 from sft.rendering.renderer import Renderer
 from sft.setup import held_out, lengths, sharing
+from sft.setup.reuse import data_key
 from sft.setup.run_spec import RunSpec
 from sft.storage.stored import StoredRun
 
@@ -21,17 +22,20 @@ def read_data(spec: RunSpec, objects: Objects, run: StoredRun | None) -> tuple[R
             spec = sharing.turned_off(spec, 0.0)
         eval_rows = spec.eval_shape.rows if spec.eval_shape else 0
         return spec, synthetic_data(spec.config, vocab_size, eval_rows, spec.longest_row)
-    given = rereadable(objects.data)
+    given = spec.reuse.get("records", None, lambda: rereadable(objects.data))
     kept = held_out.kept_records(spec.settings, run, given, trains)
 
     def read(spec: RunSpec, limits: Limits) -> Data:
-        return prepare_data(spec.config, given, train=trains, limits=limits, held_out=kept)
+        prepared = spec.reuse.get("data", data_key(spec.config), dict)
+        if (key := (limits, tuple(kept or ()))) not in prepared:
+            prepared[key] = prepare_data(spec.config, given, train=trains, limits=limits, held_out=kept)
+        return prepared[key]
 
     fitted, data = lengths.read_to_fit(spec, run, read)
     if sharing.is_left_to_the_data(fitted, run) and (saved := sharing.saved_share(data)) < sharing.LEAST_SAVED_SHARE:
         fitted, data = lengths.read_to_fit(sharing.turned_off(spec, saved), run, read)
     spec = fitted
-    data.log()
+    spec.reuse.get("description", data.report(), data.log)  # The same data is described only once.
     if run and kept and not trains:
         held_out.warn_if_changed(run, kept, data)
     # The device would clamp such an id, and silently read another token's embedding.

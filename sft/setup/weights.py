@@ -5,9 +5,11 @@ import logging
 import math
 from io import BufferedRandom
 
+import jax
 import numpy as np
 from flax import nnx
 
+from sft.config.schema import ModelKeys
 from sft.errors import UserError
 from sft.models.decoder import Decoder
 from sft.models.families import TRAINING_NOISE_KEYS
@@ -15,7 +17,8 @@ from sft.models.lazy import Index, LazyArray
 from sft.setup import identity, resume
 from sft.setup.describe import describe
 from sft.setup.load import lazy_model, load_model
-from sft.setup.run_spec import RunSpec
+from sft.setup.reuse import frozen_weights_key
+from sft.setup.run_spec import BaseModel, ModelOptions, RunSpec
 from sft.setup.stages import Checkpoint
 from sft.storage import checkpoints
 
@@ -23,8 +26,22 @@ log = logging.getLogger(__name__)
 
 
 def load_base(spec: RunSpec) -> Decoder:
-    """The model as it is before training. `spec` comes from `resolve.with_weights`."""
-    return load_model(spec.base, spec.options, spec.train_layout)
+    """The model as it is before training. `spec` comes from `resolve.with_weights`.
+
+    A training job's models share their frozen weights, so delete only the others: see `free_trained`.
+    """
+    return _load(spec, "base", spec.config, spec.base, spec.options)
+
+
+def free_trained(model: Decoder) -> None:
+    for weight in jax.tree.leaves(nnx.state(model, model.trainable)):
+        weight.delete()
+
+
+def _load(spec: RunSpec, role: str, keys: ModelKeys, base: BaseModel, options: ModelOptions) -> Decoder:
+    """The weights that train are read anew each time: a step overwrites them, and there is no room for a copy."""
+    key = frozen_weights_key(keys), options.weight_dtype, options.projections, spec.train_layout
+    return load_model(base, options, spec.train_layout, spec.reuse.get(role, key, dict))
 
 
 def open_model(spec: RunSpec, checkpoint: Checkpoint | None = None) -> Decoder:
@@ -72,9 +89,9 @@ def _read_scratch(
 
 
 def open_teacher(spec: RunSpec) -> Decoder | None:
-    if spec.teacher:
+    if spec.teacher and spec.config.teacher:
         log.info("Loading the teacher, %s.", spec.config.teacher_model)
-        return load_model(*spec.teacher, spec.train_layout)
+        return _load(spec, "teacher", spec.config.teacher, *spec.teacher)
 
 
 def check_base(spec: RunSpec, checkpoint: Checkpoint) -> None:

@@ -14,7 +14,7 @@ from typing import Any
 import jax
 
 from sft.config.schema import EvalKeys, OutputKeys
-from sft.errors import RunFailed
+from sft.errors import Diverged
 from sft.metrics.best import Ranking
 from sft.metrics.clock import StepClock
 from sft.metrics.logger import BufferedLogger
@@ -180,7 +180,8 @@ class Checkpointing(Callback):
         # A loss that was not finite gets a message of its own, which names the rows.
         if not is_saved and not self._logger.not_finite:
             kept = checkpoints.what_is_kept(self._folder)
-            raise RunFailed(f"After step {step} some weights are not finite, so they were not saved. {kept}")
+            message = f"After step {step} some weights are not finite, so they were not saved. {kept}"
+            raise Diverged(message, self._folder.location)
 
 
 class Profiler(Callback):

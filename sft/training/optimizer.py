@@ -50,7 +50,22 @@ def learning_rate_schedule(config: OptimizerKeys, steps: int) -> optax.Schedule:
 
 
 def create_optimizer(config: OptimizerKeys, schedule: optax.Schedule, own: Any = None) -> optax.GradientTransformation:
-    """`own` replaces `opt_type`. It is a transformation, or a function from the schedule to one."""
+    """`own` replaces `opt_type`. It is a transformation, or a function from the schedule to one.
+
+    `update` may be given this step's `learning_rate`, which keeps the schedule out of a compiled step. The state is the
+    same either way. An optimizer of the user's keeps to `schedule`, which it may ask about any step.
+    """
+    scheduled = _whole_optimizer(config, schedule, own)
+
+    def update(updates: Any, state: Any, params: Any = None, *, learning_rate: Any = None, **extra: Any) -> Any:
+        takes_rate = own is None and learning_rate is not None
+        optimizer = _whole_optimizer(config, lambda _: learning_rate, None) if takes_rate else scheduled
+        return optimizer.update(updates, state, params, **extra)
+
+    return optax.GradientTransformationExtraArgs(scheduled.init, update)
+
+
+def _whole_optimizer(config: OptimizerKeys, schedule: optax.Schedule, own: Any) -> optax.GradientTransformation:
     if own is None:
         own = _named_optimizer(config, schedule)
     elif callable(own):

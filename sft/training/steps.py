@@ -43,12 +43,16 @@ class TrainStep:
         layout: Layout,
         shape: BatchShape,
         remat_policies: Mapping[int, str] | None = None,
+        programs: dict[int, Any] | None = None,
     ) -> None:
-        """`remat_policies` has each length to compile for, in place of that of `shape`. `compiled` is the longest's."""
+        """`remat_policies` has each length to compile for, in place of that of `shape`. `compiled` is the longest's.
+
+        `programs` are by length, and what they lack is added. Steps that differ only in `schedule` may share them.
+        """
         self._remat_policies = dict(remat_policies or {shape.length: model.base.remat_policy})
         self._model_structure, self._trained, self._frozen = nnx.split(model, optimizer.wrt, ...)
         self._optimizer_structure, self._optimizer = nnx.split(optimizer)
-        self._objective, self._schedule, self._layout = objective, schedule, layout
+        self._objective, self._layout = objective, layout
         self._spec = model.base.spec
         self._healthy: Any = jax.ShapeDtypeStruct((), bool, sharding=layout.sharding())
         state = (self._trained, self._optimizer, self._healthy)
@@ -61,26 +65,30 @@ class TrainStep:
         self._latest_length = 0
         step = jax.jit(self._step)
 
-        def train_step(donated: Any, state: Any, frozen: nnx.State, tokens: Tokens) -> Any:
-            return step(state, frozen, tokens)
+        def train_step(donated: Any, state: Any, frozen: nnx.State, tokens: Tokens, rate: Any) -> Any:
+            return step(state, frozen, tokens, rate)
 
         jitted = jax.jit(train_step, donate_argnums=(0, 1), keep_unused=True, out_shardings=out_shardings)
         self._jitted_step, self._jitted, self._shape, self._precision = step, jitted, shape, model.base.precision
-        self.programs: dict[int, tuple[Any, list[jax.ShapeDtypeStruct]]] = {}
+        with layout.active():
+            self._schedule = schedule and _compile_schedule(schedule, self._optimizer["step"].get_raw_value(), layout)
+        self.programs: dict[int, tuple[Any, list[jax.ShapeDtypeStruct]]] = {} if programs is None else programs
         """By row length: the compiled step, and the shapes of the buffers that it recycles."""
-        for length, remat_policy in sorted(self._remat_policies.items()):
-            self.compile(length, remat_policy)
+        for length in sorted(self._remat_policies.keys() - self.programs.keys()):
+            self.compile(length, self._remat_policies[length])
+        self.compiled = self.programs[max(self._remat_policies)][0]
 
     def compile(self, length: int, remat_policy: str) -> None:
         self._remat_policies[length], layout = remat_policy, self._layout
         tokens = _token_shapes(self._shape._replace(length=length), layout, self._objective)
-        inputs = (self._trained, self._optimizer, self._healthy), self._frozen, tokens
+        rate = self._schedule and jax.ShapeDtypeStruct((), jnp.float32, sharding=layout.sharding())
+        inputs = (self._trained, self._optimizer, self._healthy), self._frozen, tokens, rate
         offloads = remat_policy == "offload" or any(map(offload.is_offloaded, _variables(self._optimizer)))
         with layout.active(), self._precision():
             donated = jax.eval_shape(self._jitted_step, *inputs)[0]
             shapes = [jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=layout.sharding()) for x in donated]
-            self.compiled = self._jitted.lower(shapes, *inputs).compile(compiler_options(layout.platform, offloads))
-        self.programs[length] = self.compiled, shapes
+            compiled = self._jitted.lower(shapes, *inputs).compile(compiler_options(layout.platform, offloads))
+        self.programs[length] = compiled, shapes
 
     def __call__(self, tokens: Tokens) -> tuple[jax.Array, Metrics, jax.Array]:
         if isinstance(self._healthy, jax.ShapeDtypeStruct):
@@ -90,8 +98,9 @@ class TrainStep:
             self._donated, self._latest_length = None, length
         program, shapes = self.programs[length]
         donated = self._donated or [jnp.empty(x.shape, x.dtype, device=x.sharding) for x in shapes]
-        state = self._trained, self._optimizer, self._healthy
-        self._donated, (trained, optimizer, self._healthy), metrics = program(donated, state, self._frozen, tokens)
+        rate = self._schedule and self._schedule(self._optimizer["step"].get_raw_value())
+        inputs = (self._trained, self._optimizer, self._healthy), self._frozen, tokens, rate
+        self._donated, (trained, optimizer, self._healthy), metrics = program(donated, *inputs)
         # `nnx.split` shares variables with the model and the optimizer, so this updates both in place.
         for old, new in zip(*map(_variables, [(self._trained, self._optimizer), (trained, optimizer)]), strict=True):
             old.set_raw_value(new.get_raw_value())
@@ -101,7 +110,7 @@ class TrainStep:
         """Frees the buffers that would be donated to the next step."""
         self._donated = None
 
-    def _step(self, state: Any, frozen: nnx.State, tokens: Tokens) -> Any:
+    def _step(self, state: Any, frozen: nnx.State, tokens: Tokens, rate: jax.Array | None) -> Any:
         trained, optimizer_state, healthy = state
         total_weights = jax.vmap(self._objective.weight)(tokens).sum()
         divisor = jnp.where(total_weights == 0, 1, total_weights)
@@ -152,13 +161,13 @@ class TrainStep:
             **{f"learning/{name}": total / divisor for name, total in sums.items() if name != EXPERT_LOADS},
             **balance.metrics(self._spec, sums),
         }
-        if self._schedule:
-            metrics["learning/current_learning_rate"] = jnp.float32(self._schedule(updates_made))
+        if rate is not None:
+            metrics["learning/current_learning_rate"] = rate
 
         def update(trained: nnx.State, optimizer_state: nnx.State) -> tuple[nnx.State, nnx.State]:
             model = nnx.merge(self._model_structure, trained, frozen, copy=True)
             optimizer = nnx.merge(self._optimizer_structure, optimizer_state, copy=True)
-            optimizer.update(model, gradients, loss=loss)
+            optimizer.update(model, gradients, loss=loss, learning_rate=rate)
             return nnx.state(model, optimizer.wrt), nnx.state(optimizer)
 
         # The host sees a NaN one step late, after the old state was donated. So the device skips this update and
@@ -183,9 +192,16 @@ class EvalStep:
     """
 
     def __init__(
-        self, model: Model, objective: Objective, layout: Layout, shape: BatchShape, lengths: Sequence[int] = ()
+        self,
+        model: Model,
+        objective: Objective,
+        layout: Layout,
+        shape: BatchShape,
+        lengths: Sequence[int] = (),
+        programs: dict[int, Any] | None = None,
     ) -> None:
-        """`lengths` stand in for that of `shape`. `compiled` is the program for the longest."""
+        """`lengths` stand in for that of `shape`. `compiled` is the longest's. `programs` are as for `TrainStep`."""
+        lengths = lengths or [shape.length]
         structure, self._state = nnx.split(model)
         self._layout, self._copy = layout, None
         shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=x.sharding), self._state)
@@ -197,12 +213,12 @@ class EvalStep:
             return sums | {"avg_loss": total, "total_weights": objective.weight(batch)}
 
         jitted = jax.jit(eval_step, out_shardings=layout.sharding())
-        self._programs: dict[int, Any] = {}
+        self._programs: dict[int, Any] = {} if programs is None else programs
         with layout.active(), model.base.precision():
-            for length in sorted(lengths or [shape.length]):
+            for length in sorted(set(lengths) - self._programs.keys()):
                 inputs = layout.adopt(shapes), _token_shapes(shape._replace(length=length), layout, objective)
-                self.compiled = jitted.lower(*inputs).compile(compiler_options(layout.platform))
-                self._programs[length] = self.compiled
+                self._programs[length] = jitted.lower(*inputs).compile(compiler_options(layout.platform))
+        self.compiled = self._programs[max(lengths)]
 
     def __call__(self, tokens: Tokens) -> tuple[jax.Array, Metrics]:
         self._copy = self._copy or self._layout.adopt(self._state)
@@ -212,6 +228,15 @@ class EvalStep:
 
     def end_pass(self) -> None:
         self._copy = None
+
+
+def _compile_schedule(schedule: optax.Schedule, counter: Any, layout: Layout) -> Any:
+    """From the optimizer's step counter to the learning rate. Both stay on the devices, so the host never waits."""
+
+    def learning_rate(updates_made: jax.Array) -> jax.Array:
+        return jnp.float32(schedule(updates_made.astype(jnp.int32)))
+
+    return jax.jit(learning_rate, out_shardings=layout.sharding()).lower(counter).compile()
 
 
 def _token_shapes(shape: BatchShape, layout: Layout, objective: Objective) -> Tokens:
