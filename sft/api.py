@@ -129,7 +129,10 @@ class Model:
         return sample(self._model, task, os.fspath(output), rewards, keep)
 
     def evaluate(self, **keys: Any) -> dict[str, float]:
-        """The `eval/*` values. `keys` name the data and the scores, as in `eval_file=`; a run's own by default."""
+        """The `eval/*` values. `keys` name the data and the scores, as in `eval_file=`; a run's own by default.
+
+        `output=` names a file that also gets each row's loss, answer and scores, and `overwrite=True` replaces it.
+        """
         for key in flatten(keys):
             if key.partition(".")[0] in {*ModelKeys.model_fields, *ShardingKeys.model_fields, "step"}:
                 raise UserError(f"{key} says what to load, so give it to sft.load.")
@@ -169,12 +172,12 @@ class Run:
 
     @property
     def summary(self) -> dict[str, Any]:
-        """How the latest attempt ended, where its time went, and its peak memory. Empty while it runs."""
+        """How the latest attempt ended, where its time went, its peak memory and its `drift`. Empty while it runs."""
         return self._folder.read_log("summary.json")
 
     @property
     def answers(self) -> dict[str, Any]:
-        """Before and after, as in the report: `scores`, `examples` and `notes`. Empty until the run has finished."""
+        """The report's `scores`, `examples`, `suspects`, `forgetting` and `notes`. Empty until the run has finished."""
         return self._folder.read_log("answers.json")
 
     @property
@@ -191,7 +194,7 @@ class Run:
         return write_report(self, output=output)
 
     def evaluate(self, *, step: Step = None, **keys: Any) -> dict[str, float]:
-        """The `eval/*` values of a checkpoint: see `load` for `step`. `keys` override the run's, as in `eval_file=`."""
+        """The `eval/*` values of a checkpoint: see `load` for `step`, and `Model.evaluate` for `keys`."""
         return launch.evaluate(self._stored, step, keys)
 
     @overload
@@ -345,8 +348,9 @@ def finetune(
         lora: True for LoRA with its defaults, or keys such as `{"enable_lora": True, "lora_rank": 16}`.
         optimizer: Replaces AdamW and its clipping. Either an optax transformation, or a function that makes one from
             the learning-rate schedule, such as `optax.lion`; only then is the learning rate logged.
-        metric: A function of an answer and its reference that gives a number, or a dict of them by name. It scores the
-            `report_prompts` answers of the base model and the tuned one; see `Run.answers`.
+        metric: A function of an answer, its reference and perhaps the `row`, or a dict of such functions by name. It
+            gives a number, a dict of numbers, or None to skip the row. It scores the `report_prompts` answers of the
+            base model and the tuned one; see `Run.answers`.
         **keys: Any other key of `sft train --help`, such as `steps`, `learning_rate` or `run_name`.
             `eval_metrics` may list functions like `metric`, and `objective` takes an `sft.Objective` of your own.
 

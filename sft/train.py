@@ -37,6 +37,8 @@ def train(keys: dict[str, Any]) -> None:
         count = len(finished.answers["examples"])
         before, after = (round(match[side] * count) for side in ("before", "after"))
         print(f"Exact answers to {count} eval prompts: {before} before, {after} after.")
+    if "drift" in finished.summary:
+        print(f"Drift from the base model, on general prompts: {finished.summary['drift']:.3g}.")
     saved, best, choice = saved_steps(finished.path / "checkpoints"), finished.best_step, ""
     if best is not None:
         value = next(line[f"eval/{finished.best_metric}"] for line in evals if line["step"] == best)

@@ -23,6 +23,7 @@ FIELDS: dict[str, FieldInfo] = {
 }
 ALIASES = {"model_name": "model"}
 SYSTEM_KEYS = {"system_prompt", "system_prompt_file", "data_encoding"}
+EVAL_SET_KEYS = ("eval_metrics", "system_prompt", "system_prompt_file", "eval_data_columns")
 REPLACED_SOURCES = {
     "train_file": ("hf_path", "hf_name", "hf_data_dir", "train_split", "hf_eval_split"),
     "eval_file": ("hf_eval_split",),
@@ -95,6 +96,8 @@ def read_keys(keys: Mapping[str, Any]) -> dict[str, Any]:
     if path := given.get("system_prompt_file"):
         encoding = validate({"model": "-"} | {key: given[key] for key in SYSTEM_KEYS & given.keys()}).data_encoding
         given |= {"system_prompt": _read_system_prompt(path, encoding), "system_prompt_file": None}
+    if given.get("eval_sets") is not None:
+        given["eval_sets"] = _read_eval_sets(given["eval_sets"], given.get("data_encoding")) or None
     return given
 
 
@@ -188,6 +191,23 @@ def read_list(key: str, value: Any) -> list[str]:
 
 def _parse_list(key: str, text: str) -> Any:
     return parse_yaml(text if text.startswith("[") else f"[{text}]", key)
+
+
+def _read_eval_sets(sets: Any, encoding: str | None) -> dict[str, dict[str, Any]]:
+    """Each set keeps only the keys that it gives. An empty `system_prompt` means none."""
+    sets = parse_yaml(sets, "eval_sets") if isinstance(sets, str) else sets
+    if not (isinstance(sets, Mapping) and all(isinstance(own, Mapping) for own in sets.values())):
+        raise UserError(f"eval_sets={sets}: give each set's name and its keys. {FIELDS['eval_sets'].description}")
+    found = {}
+    for name, own in sets.items():
+        if unknown := [key for key in own if key not in EVAL_SET_KEYS]:
+            raise UserError(f"eval_sets: {name} cannot have its own {unknown[0]}. Use {', '.join(EVAL_SET_KEYS)}.")
+        values = read_keys({**own, "data_encoding": encoding})
+        checked = stored_values(validate({"model": "-"} | values))
+        found[str(name)] = {key: checked[key] for key in ("eval_metrics", "eval_data_columns") if key in values}
+        if "system_prompt" in values:
+            found[str(name)]["system_prompt"] = checked["system_prompt"] or ""
+    return found
 
 
 def _unknown_key(key: str) -> str:

@@ -10,7 +10,8 @@ from sft.errors import UserError
 FROM_PYTHON = "<given from Python>"
 SCHEDULE_KEYS = ("learning_rate", "lr_schedule_type", "warmup_steps_fraction", "wsd_decay_steps_fraction")
 
-Metric = Callable[[str, str], float]
+Metric = Callable[..., Any]
+"""Takes an answer, its reference and perhaps the row, and gives a number, a dict of numbers, or None."""
 RewardFunction = Callable[..., Any]
 
 
@@ -32,11 +33,11 @@ def take_objects(keys: Mapping[str, Any], optimizer: Any = None, metric: Any = N
     data = {key: keys[key] for key in ("train_file", "eval_file") if not _is_paths(key, keys.get(key))}
     keys = dict(keys) | dict.fromkeys(data, FROM_PYTHON)
     functions: dict[str, Any] = {}
-    if not isinstance(metrics := keys.get("eval_metrics") or (), str):
-        listed = [metrics] if callable(metrics) else metrics
-        named = listed if isinstance(listed, Mapping) else {_name(x) if callable(x) else x: x for x in listed}
-        if functions := {name: function for name, function in named.items() if callable(function)}:
-            keys["eval_metrics"] = [f"{FROM_PYTHON}:{name}" if name in functions else name for name in named]
+    keys = _take_functions(keys, functions)
+    if isinstance(sets := keys.get("eval_sets"), Mapping):
+        keys["eval_sets"] = {
+            name: _take_functions(own, functions) if isinstance(own, Mapping) else own for name, own in sets.items()
+        }
     if optimizer is not None:
         _check_optimizer(optimizer, keys)
         keys.setdefault("gradient_clipping_threshold", 0)
@@ -57,6 +58,20 @@ def name_rewards(reward: Any) -> tuple[Any, dict[str, RewardFunction]]:
             functions[name], entry = entry, f"{FROM_PYTHON}:{name}"
         entries.append(entry)
     return entries, functions
+
+
+def _take_functions(keys: Mapping[str, Any], functions: dict[str, Any]) -> dict[str, Any]:
+    """Moves the functions in `eval_metrics` to `functions`, and leaves their names."""
+    if isinstance(metrics := keys.get("eval_metrics") or (), str):
+        return dict(keys)
+    listed = [metrics] if callable(metrics) else metrics
+    named = listed.items() if isinstance(listed, Mapping) else [(_name(x) if callable(x) else x, x) for x in listed]
+    entries = []
+    for name, metric in named:
+        if callable(metric) and functions.setdefault(name, metric) != metric:
+            raise UserError(f'Two functions in eval_metrics are called {name}. Name them, as in {{"mine": function}}.')
+        entries.append(f"{FROM_PYTHON}:{name}" if callable(metric) else name)
+    return {**keys, "eval_metrics": entries} if entries else dict(keys)
 
 
 def _is_paths(key: str, value: Any) -> bool:

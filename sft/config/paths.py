@@ -28,6 +28,8 @@ def map_paths(values: Mapping[str, Any], change: Callable[[str], str]) -> dict[s
     if values.get("eval_metrics"):
         entries = (entry.rpartition(":") for entry in values["eval_metrics"])
         found["eval_metrics"] = [f"{change(source)}:{name}" if source else name for source, _, name in entries]
+    if values.get("eval_sets"):
+        found["eval_sets"] = {name: own | map_paths(own, change) for name, own in values["eval_sets"].items()}
     return found
 
 

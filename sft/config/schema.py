@@ -1,6 +1,6 @@
 """Every key, with its default and meaning. Names follow MaxText."""
 
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, JsonValue, model_validator
 
@@ -109,6 +109,8 @@ class DataKeys(Section):
     """A file, folder or glob; a list; or shares of the examples: `"{a.jsonl: 3, b.csv: 1}"`. Unset: the demo set."""
     eval_file: str | Several | Annotated[dict[str, str], Field(min_length=1)] | None = None
     """Held-out data. A list, or `"{name: a.csv}"`, is also scored by set. Unset: the `valid` files of `train_file`."""
+    eval_sets: dict[str, dict[str, Any]] | None = None
+    """Sets that are scored apart, with keys of their own: `"{general: {eval_metrics: chrf, system_prompt: ''}}"`."""
     system_prompt: str | None = None
     """For the rows that have none. The run keeps it for generating, predicting and exporting."""
     system_prompt_file: str | None = None
@@ -381,11 +383,11 @@ class OutputKeys(Section):
     profiler_steps: Count = 5
     """Steps in the trace."""
     report_prompts: Annotated[int, Field(ge=0)] = 4
-    """Eval prompts that the base model and the tuned one answer for the report; 0 turns that off."""
+    """Eval prompts that the base model and the tuned one answer for the report. 0 turns off all answers, and drift."""
     report_max_new_tokens: Count = 256
     """Longest answer for the report. Prompts with a longer reference are passed over."""
     report_seconds: Positive = 60
-    """Time that each of the two models gets for its answers, once it is compiled."""
+    """Time that each of the two models gets for all its answers, not counting compiling."""
     enable_wandb: bool = False
     """Also send metrics to Weights & Biases. Needs the `wandb` extra."""
     wandb_project_name: str = "sft"
@@ -399,6 +401,15 @@ class Config(OutputKeys, ShardingKeys, ObjectiveKeys, EvalKeys, OptimizerKeys, B
     @property
     def evaluates(self) -> bool:
         return self.has_eval_data if self.eval_interval is None else self.eval_interval > 0
+
+    def eval_metrics_of(self, set_name: str) -> tuple[str, ...]:
+        return tuple((self.eval_sets or {}).get(set_name, {}).get("eval_metrics", self.eval_metrics))
+
+    @property
+    def all_eval_metrics(self) -> tuple[str, ...]:
+        """`eval_metrics`, and those of `eval_sets`."""
+        of_sets = (entry for name in self.eval_sets or () for entry in self.eval_metrics_of(name))
+        return tuple(dict.fromkeys([*self.eval_metrics, *of_sets]))
 
     @property
     def teacher(self) -> ModelKeys | None:
@@ -443,6 +454,8 @@ class Config(OutputKeys, ShardingKeys, ObjectiveKeys, EvalKeys, OptimizerKeys, B
         }.items():
             if are_given:
                 raise ValueError(f"{keys} cannot be used together. Give only one.")
+        if self.eval_sets and (self.hf_eval_split or self.eval_holdout_fraction or synthetic):
+            raise ValueError("eval_sets names sets of eval_file. Give the eval data as eval_file.")
         if self.use_dpo and self.is_demo and not self.eval_file:
             raise ValueError("use_dpo=true needs pairs of a chosen and a rejected reply. Set train_file.")
         if self.run_name in (".", "..") or "/" in (self.run_name or ""):

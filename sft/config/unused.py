@@ -32,7 +32,7 @@ NEEDS: list[tuple[str, Callable[[Config], object], str]] = [
         "adam_b1 adam_b2 adam_eps adam_weight_decay mu_dtype",
     ),
     ("skip_step_on_spikes=true", lambda c: c.skip_step_on_spikes, "skip_step_interval skip_step_scaling_factor"),
-    ("eval_metrics, or tool calls in the eval data", lambda c: c.eval_metrics, "eval_max_new_tokens"),
+    ("eval_metrics, or tool calls in the eval data", lambda c: c.all_eval_metrics, "eval_max_new_tokens"),
     ("lr_schedule_type=wsd", lambda c: c.lr_schedule_type == "wsd", "wsd_decay_steps_fraction"),
     ("an lr_schedule_type that decays", lambda c: c.lr_schedule_type != "constant", "learning_rate_final_fraction"),
     ("packing=true", lambda c: c.packing or not c.share_prefixes, "share_prefixes"),
@@ -50,7 +50,7 @@ NEEDS: list[tuple[str, Callable[[Config], object], str]] = [
     (
         "eval_file and a positive eval_interval",
         lambda c: c.evaluates,
-        "eval_steps eval_per_device_batch_size eval_metrics best_metric greater_is_better",
+        "eval_steps eval_per_device_batch_size eval_metrics eval_sets best_metric greater_is_better",
     ),
     (
         "eval_file",
@@ -58,8 +58,8 @@ NEEDS: list[tuple[str, Callable[[Config], object], str]] = [
         "custom_mesh_and_rule_for_eval logical_axis_rules_for_eval eval_data_columns " + " ".join(EVAL_MESH_KEYS),
     ),
     (
-        "eval_file and report_prompts above 0",
-        lambda c: (c.has_eval_data or c.is_demo) and c.report_prompts,
+        "report_prompts above 0",
+        lambda c: c.report_prompts,
         "report_max_new_tokens report_seconds",
     ),
     (

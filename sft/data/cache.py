@@ -120,7 +120,7 @@ def _key(sources: Sequence[Source], renderer: Renderer, config: DataKeys, chosen
         chosen,
         (limits.text, limits.longest_row, limits.context, limits.cuts, limits.may_branch),
         config.shares_prefixes,  # This decides whether a pair fits in a row, and whether branches are joined.
-        [(source.path, source.digest) for source in sources],
+        [(source.path, source.digest, source.system_prompt, source.columns) for source in sources],
         code_digest(),
     ]
     return hashlib.sha256(repr(settings).encode() + tokenizer.backend_tokenizer.to_str().encode()).hexdigest()[:32]

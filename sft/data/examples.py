@@ -2,7 +2,8 @@
 
 import functools
 import hashlib
-from collections.abc import Sequence
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -77,6 +78,17 @@ class Examples:
     sources: tuple[str, ...]
     weight_runs: np.ndarray = field(default_factory=NO_RUNS.copy)
 
+    @classmethod
+    def of(cls, name: str, sequences: Sequence[tuple[np.ndarray, np.ndarray]]) -> "Examples":
+        """Examples that come from no file, each its ids and its mask."""
+        encoded, index = [encode(*sequence) for sequence in sequences], np.zeros(len(sequences), INDEX)
+        index["length"] = index["uncut_length"] = list(map(len, encoded))
+        index["start"], index["row"] = np.cumsum(index["length"]) - index["length"], np.arange(len(index)) + 1
+        index["supervised"] = [np.count_nonzero(mask) for _, mask in sequences]
+        index["digest"] = np.array(list(map(digest, encoded)), np.uint64)
+        index["record"], index["groups"] = index["digest"], index["digest"][:, None]
+        return cls(np.concatenate(encoded), index, (name,))
+
     def __len__(self) -> int:
         return len(self.index)
 
@@ -132,6 +144,15 @@ class Examples:
 
     def from_sources(self, sources: range) -> np.ndarray:
         return np.flatnonzero((self.index["source"] >= sources.start) & (self.index["source"] < sources.stop))
+
+    def place(self, number: int) -> tuple[int, int]:
+        """The number of the example's source, and that of its record there."""
+        entry = self.index[number]
+        return int(entry["source"]), int(entry["row"])
+
+    def by_record(self, numbers: Iterable[int]) -> Iterator[list[int]]:
+        """Groups consecutive examples that come from one record."""
+        return (list(group) for _, group in itertools.groupby(numbers, self.place))
 
     def where(self, number: int) -> str:
         return f"{self.sources[self.index[number]['source']]}:{self.index[number]['row']}"

@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 
-from sft.data import examples
 from sft.data.examples import Examples
 
 DEMO_TRAIN_ROWS, DEMO_EVAL_ROWS = 512, 24
@@ -42,10 +41,4 @@ def demo_rows() -> tuple[list[dict[str, Any]], list[dict[str, Any]]]:
 def synthetic_examples(name: str, count: int, length: int, vocab_size: int, seed: int) -> Examples:
     """Examples of random tokens, all supervised, that each fill a row."""
     ids = np.random.default_rng([seed, *name.encode()]).integers(vocab_size, size=(count, length), dtype=np.int32)
-    encoded = examples.encode(ids, np.arange(length) > 0)
-    index = np.zeros(count, examples.INDEX)
-    index["start"], index["row"] = np.arange(count) * length, np.arange(count) + 1
-    index["length"], index["uncut_length"], index["supervised"] = length, length, length - 1
-    index["digest"] = np.array([examples.digest(sequence) for sequence in encoded], np.uint64)
-    index["record"], index["groups"] = index["digest"], index["digest"][:, None]
-    return Examples(encoded.reshape(-1), index, (name,))
+    return Examples.of(name, [(sequence, np.arange(length) > 0) for sequence in ids])

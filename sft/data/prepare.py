@@ -20,8 +20,10 @@ from sft.data.batching.packing import Packing
 from sft.data.batching.row_length import choose_row_length
 from sft.data.batching.split import Split
 from sft.data.cache import tokenize_once
+from sft.data.dialects.header import TrainingHeader
 from sft.data.dialects.shapes import SYSTEM_WORDS
 from sft.data.examples import Examples
+from sft.data.files.cells import plain_value
 from sft.data.files.discover import find_files
 from sft.data.files.sources import Source, file_source, hub_sources, object_source
 from sft.data.lengths.limits import Limits
@@ -88,6 +90,7 @@ class _Inputs:
     """On the files that were left out."""
     sets: dict[str, range] = field(default_factory=dict)
     """If several sets, or named ones, were given: each one's name and its sources."""
+    apart: frozenset[str] = frozenset()
 
 
 def synthetic_data(config: Config, vocab_size: int, eval_batch_rows: int, length: int) -> Data:
@@ -132,6 +135,8 @@ def prepare_data(
                 again = _find_inputs(name, config, objects, config.hf_access_token)
                 split = _read_split(name, again, renderer, config, limits)
             splits[name] = replace(split, packing=replace(split.packing, capacity=row))
+    for name, split in splits.items():
+        splits[name] = replace(split, read_records=functools.partial(_read_records, name, config, objects))
     records = None
     if config.eval_holdout_fraction:
         splits = _hold_out(splits["train"], config, held_out, train)
@@ -161,7 +166,37 @@ def check_files_exist(config: DataKeys, objects: Mapping[str, Any]) -> None:
                 find_files(f"{split}_file", pattern, config)
 
 
+def _read_records(split: str, config: Config, objects: Mapping[str, Any]) -> Iterator[tuple[tuple[int, int], Any]]:
+    for index, source in enumerate(_find_inputs(split, config, objects, config.hf_access_token).sources):
+        chosen = _chosen_columns(split, config) if source.columns is None else source.columns
+        header = TrainingHeader(chosen, config.prompt_template, keeps_cells=True)
+        for number, record in source.records(header, lambda kind, message: None):  # The audit has these notes.
+            if isinstance(record, Mapping):
+                yield (index, number), {column: plain_value(cell) for column, cell in record.items()}
+
+
+def _chosen_columns(split: str, config: DataKeys) -> tuple[str, ...]:
+    return config.eval_data_columns if split == "eval" and config.eval_data_columns else config.train_data_columns
+
+
 def _find_inputs(split: str, config: DataKeys, objects: Mapping[str, Any], hub_token: str | None) -> _Inputs:
+    inputs = _find_sources(split, config, objects, hub_token)
+    if split != "eval" or not config.eval_sets:
+        return inputs
+    sources = list(inputs.sources)
+    for name, own in config.eval_sets.items():
+        if name not in inputs.sets:
+            sets = f"Its sets are {', '.join(inputs.sets)}." if inputs.sets else 'Name its sets: "{name: a.csv}".'
+            raise UserError(f"eval_sets: eval_file has no set called {name}. {sets}")
+        for index in inputs.sets[name]:
+            changes = {"system_prompt": own.get("system_prompt"), "columns": own.get("eval_data_columns")}
+            sources[index] = replace(sources[index], **changes)
+    # If every set has keys of its own, the first is the headline.
+    apart = list(config.eval_sets) if inputs.sets.keys() - config.eval_sets.keys() else list(inputs.sets)[1:]
+    return replace(inputs, sources=sources, apart=frozenset(apart))
+
+
+def _find_sources(split: str, config: DataKeys, objects: Mapping[str, Any], hub_token: str | None) -> _Inputs:
     key = f"{split}_file"
     hub_split = config.train_split if split == "train" else config.hf_eval_split
     given = objects.get(key, getattr(config, key))
@@ -210,7 +245,7 @@ def _check_named_sets(named: Mapping[Any, Any]) -> None:
 
 
 def _read_split(name: str, inputs: _Inputs, renderer: Renderer, config: DataKeys, limits: Limits) -> Split:
-    chosen = config.eval_data_columns if name == "eval" and config.eval_data_columns else config.train_data_columns
+    chosen = _chosen_columns(name, config)
     examples, audit, columns = tokenize_once(inputs.sources, renderer, config, chosen, limits)
     if inputs.remarks:
         audit.note("left_out", " ".join(inputs.remarks))
@@ -226,7 +261,8 @@ def _read_split(name: str, inputs: _Inputs, renderer: Renderer, config: DataKeys
         reasons = " ".join(audit.warnings()) or "It has no rows."
         raise UserError(f"{names}: no example with a supervised token is left. {reasons}")
     digests = tuple(source.digest for source in inputs.sources)
-    return Split(name, examples, _packing(name, config, inputs.sets, limits.row), audit, inputs.sets, columns, digests)
+    packing = _packing(name, config, inputs.sets, limits.row)
+    return Split(name, examples, packing, audit, inputs.sets, columns, digests, inputs.apart)
 
 
 def _warn_of_system_column(first: str, second: str, reply: str, audit: Audit) -> None:

@@ -1,5 +1,6 @@
 """From records to tokens and their weights."""
 
+import copy
 import re
 import unicodedata
 from collections.abc import Iterator, Sequence
@@ -69,6 +70,7 @@ class Tokenization:
         self.columns: dict[str, str] = {}
         """The role of each column that was read."""
         self._runs: list[tuple[int, float]] = []
+        renderer, self._system_prompt = copy.copy(renderer), renderer.system_prompt  # A source may have its own.
         self._renderer, self._tokenizer, self._config, self._chosen = renderer, renderer.tokenizer, config, chosen
         self._limits, self._checked = limits or Limits.of(config), 0
         self._learns_all = not (config.sft_train_on_completion_only or config.use_dpo)
@@ -163,11 +165,13 @@ class Tokenization:
     def _render(self, source: Source) -> Iterator[_Item]:
         before, opening = "", 0  # The text of an unfinished record, and the group of its paragraph.
         template, header = self._config.prompt_template, self._renderer.template.header
-        for number, record in source.records(TrainingHeader(self._chosen, template), self.audit.note):
+        chosen = self._chosen if source.columns is None else source.columns
+        self._renderer.system_prompt = self._system_prompt if source.system_prompt is None else source.system_prompt
+        for number, record in source.records(TrainingHeader(chosen, template), self.audit.note):
             self.audit.rows += 1
             where, notes = f"{source.name}:{number}", RecordNotes()
             try:
-                contents = read_contents(record, self._chosen, self._config.use_dpo, notes, template, header)
+                contents = read_contents(record, chosen, self._config.use_dpo, notes, template, header)
                 sides = [self._render_content(content, notes) for content in contents]
             except BadRow as error:
                 self._refuse(where, error)

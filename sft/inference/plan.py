@@ -27,7 +27,7 @@ def compile_generation(spec: RunSpec, model: Decoder, free_memory: float) -> dic
     programs = Programs(with_cast_table(model, layout), stationary(layout))
     sizes = Sizes(programs, free_memory)
     log.info("Generation has room for %d sequences of %d tokens at once.", sizes.most_slots(length), length)
-    shape = sizes.shape(sizes.most_slots(length) if config.eval_metrics else config.report_prompts, length)
+    shape = sizes.shape(sizes.most_slots(length) if config.all_eval_metrics else config.report_prompts, length)
 
     def measure(part: Shape, width: int) -> GenerationStep:
         compiled = programs.compile_forward(part, width)

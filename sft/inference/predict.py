@@ -11,10 +11,9 @@ from typing import Any
 
 from sft.config.load import read_keys
 from sft.config.schema import DataKeys
-from sft.config.urls import URL
 from sft.data.audit import Audit
 from sft.data.dialects.prompts import PromptHeader, chosen_roles, is_conversation
-from sft.data.files.inputs import Input, open_inputs
+from sft.data.files.inputs import open_inputs
 from sft.data.files.writers import find_writer
 from sft.data.files.writing import Writer
 from sft.data.prompts import Row, Rows, prompt_tokens
@@ -29,7 +28,7 @@ from sft.progress import progress
 from sft.rendering.conversation import BadRow
 from sft.setup.identity import model_record
 from sft.sharding.hosts import fail_together, gather, is_leader
-from sft.storage.outputs import claimed
+from sft.storage.outputs import check_output_file, claimed
 
 log = logging.getLogger(__name__)
 
@@ -144,8 +143,9 @@ def answer_file(
     path = Path(output).expanduser()
     with fail_together():
         prompts, result = open_job(find_writer(path))
+        input_files = [given.source.path for given in prompts.inputs if given.source.path]
         if is_leader():
-            _check_output(output, path, prompts.inputs, task.overwrite)
+            check_output_file(output, input_files, task.overwrite)
         rows = prompts.read_rows()
         if not prompts.audit.rows:
             raise UserError(f"{prompts.inputs[0].source.name} has no rows.")
@@ -161,7 +161,7 @@ def answer_file(
         with fail_together():
             if is_leader():
                 stack.enter_context(claimed(path))
-                _check_output(output, path, prompts.inputs, task.overwrite)
+                check_output_file(output, input_files, task.overwrite)
                 journal = Journal(path.with_name(f"{path.name}.partial"), digest)
         _answer_rows(model, prompts, rows, result, journal)
         with fail_together():
@@ -169,15 +169,6 @@ def answer_file(
                 written = result.write(rows, journal, path)
                 journal.path.unlink()
     return gather(written)[0]
-
-
-def _check_output(output: str, path: Path, inputs: list[Input], overwrite: bool) -> None:
-    if URL.fullmatch(output) or path.is_dir():
-        raise UserError(f"output={output} must be a file on this machine.")
-    if path.exists() and any(given.source.path and path.samefile(given.source.path) for given in inputs):
-        raise UserError(f"output={output} is the input, which is never overwritten. Choose another name.")
-    if path.exists() and not overwrite:
-        raise UserError(f"output={output} exists. Choose another name, or add overwrite=true to replace it.")
 
 
 def _check_rows(prompts: Prompts, rows: Rows, result: Output) -> str:

@@ -15,6 +15,7 @@ from sft.inference.replies import Reply
 from sft.inference.sequence import Completion, Request
 from sft.rendering.conversation import BadRow
 from sft.rendering.renderer import Renderer
+from sft.storage.outputs import staged
 
 TEXT, FINISH_REASON = "", "finish_reason"
 # Each gets a column if any answer has it.
@@ -106,16 +107,12 @@ class Predictions(Output):
 
 
 def write_whole(writer: Writer, records: Iterable[Record], added: list[str], path: Path, journal: Journal) -> None:
-    """Writes under another name first, so that `path` is never half a file."""
-    staged = path.with_name(f".{path.name}.new")
     try:
-        writer.write(records, added, staged)
-        staged.replace(path)
+        with staged(path) as new:
+            writer.write(records, added, new)
     except BadRow as error:
         way_out = f"To keep the answers, rename {journal.path.name} to the new output's name with .partial added."
         raise UserError(f"output={path}: {error} {way_out}") from error
-    finally:
-        staged.unlink(missing_ok=True)
 
 
 def _answered(rows: Rows, journal: Journal, n: int, added: dict[str, tuple[int, str]]) -> Iterator[Record]:

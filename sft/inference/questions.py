@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from sft.data.examples import Examples
+from sft.data.batching.split import Split
 from sft.errors import UserError
 from sft.metrics.answers import Answer, Reply
 from sft.rendering.renderer import Renderer
@@ -39,23 +39,28 @@ def call_mark(renderer: Renderer) -> str:
 class QuestionReader:
     """A question is an example up to one of its learned replies. A record's replies may lie in several examples."""
 
-    def __init__(self, examples: Examples, renderer: Renderer, stops: Collection[int]) -> None:
-        self._examples, self._renderer, self.stops = examples, renderer, stops
+    def __init__(self, split: Split, renderer: Renderer, stops: Collection[int], with_rows: bool = False) -> None:
+        """`with_rows` gives each answer its `row`."""
+        self._examples, self.split_name, self._renderer, self.stops = split.examples, split.name, renderer, stops
+        self._rows = {}
+        if with_rows:
+            places = set(map(split.examples.place, range(len(split.examples))))
+            self._rows = {place: record for place, record in split.read_records() if place in places}
         self._call_mark = call_mark(renderer)
 
-    def last_replies(self) -> Iterator[Question]:
-        """The question of each record's last reply, where it has one."""
-        records = self._records(range(len(self._examples)))
+    def last_replies(self, numbers: Iterable[int]) -> Iterator[Question]:
+        """From the examples with these numbers: the question of each record's last reply, where it has one."""
+        records = self._examples.by_record(numbers)
         return filter(None, (self._question(*self._replies(record)[-1]) for record in records))
 
     def finds_calls(self) -> bool:
-        records = self._records(np.flatnonzero(self._examples.index["has_tools"]).tolist())
+        records = self._examples.by_record(np.flatnonzero(self._examples.index["has_tools"]).tolist())
         questions = (self._question(*reply) for record in records for reply in self._replies(record))
         return any(question and question.expected.calls for question in questions)
 
     def questions(self, numbers: Sequence[int], *, for_text: bool, for_calls: bool) -> list[Question]:
         """From the examples with these numbers: each record's last reply, and every reply of a record with tools."""
-        found, records, unscored = [], self._records(numbers), []
+        found, records, unscored = [], list(self._examples.by_record(numbers)), []
         for record in records:
             replies = self._replies(record)
             turns = [self._question(*reply) for reply in (replies if for_calls else replies[-1:])]
@@ -79,12 +84,8 @@ class QuestionReader:
     def answer(self, question: Question, tokens: Sequence[int], stopped: bool = True) -> Answer:
         text, reference = self._renderer.decode(list(tokens)), self._renderer.decode(question.reference)
         parsed = self._parse(tokens, question.prompt), question.expected
-        return Answer(text, reference, stopped, parsed, question.counts_for_text, question.counts_for_calls)
-
-    def _records(self, numbers: Iterable[int]) -> list[list[int]]:
-        """The numbers of each record's examples."""
-        places = self._examples.index[["source", "row"]]
-        return [list(group) for _, group in itertools.groupby(numbers, lambda number: places[number].item())]
+        row = self._rows.get(self._examples.place(question.example), {})
+        return Answer(text, reference, stopped, parsed, question.counts_for_text, question.counts_for_calls, row)
 
     def _replies(self, record: list[int]) -> list[tuple[int, np.ndarray, int, int]]:
         """For each learned reply: its example's number and tokens, and where in them it starts and ends."""

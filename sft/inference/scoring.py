@@ -3,8 +3,10 @@
 import functools
 import itertools
 import logging
-from collections.abc import Callable, Mapping
+import statistics
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
+from typing import NamedTuple
 
 from sft.config.objects import Objects
 from sft.data.prepare import Data
@@ -14,7 +16,8 @@ from sft.inference.engine import Engine, Request
 from sft.inference.questions import Question, QuestionReader
 from sft.inference.sampling import Sampling
 from sft.metrics.answers import Answer
-from sft.metrics.scores import BUILT_IN, NEED_NO_SLACK, Score, find_scores, measure
+from sft.metrics.own_scores import OwnScore, is_value_of
+from sft.metrics.scores import BUILT_IN, NEED_NO_SLACK, Score, find_scores, measure, with_own_values
 from sft.metrics.sinks import Line
 from sft.metrics.tool_calls import TOOL_CALLS
 from sft.models.decoder import Decoder
@@ -28,6 +31,16 @@ log = logging.getLogger(__name__)
 # and any other answer, which may be a little wordy.
 LABEL_SLACK, SLACK = 4, 32
 PROBED_REFERENCES = 16
+
+Scores = Mapping[str, Score]
+
+
+class _Part(NamedTuple):
+    """What is averaged under one prefix of the eval line: the headline's sets, or one set."""
+
+    numbers: list[int]
+    """Of its questions."""
+    scores: Scores
 
 
 def with_default_metrics(spec: RunSpec, data: Data) -> RunSpec:
@@ -44,131 +57,221 @@ class Scorer:
     """Answers some sets of questions greedily, and scores the answers."""
 
     def __init__(
-        self, spec: RunSpec, reader: QuestionReader, sets: Mapping[str, list[Question]], scores: Mapping[str, Score]
+        self,
+        spec: RunSpec,
+        reader: QuestionReader,
+        sets: Mapping[str, list[Question]],
+        scores: Scores,
+        apart: Mapping[str, Scores] | None = None,
     ) -> None:
+        """`scores` are the headline's. `apart` has the sets that do not count in the headline, each with its scores."""
         self.scores, self.questions = scores, list(itertools.chain(*sets.values()))
         self.answered: dict[int, list[Answer]] = {}
         """The answers of step 0 and of the latest step, for the report."""
         self.drafts = Drafts(spec.base.spec.switch_length)
-        self._spec, self._reader, self._sets = spec, reader, sets
+        self._spec, self._reader, self._sets, self._apart = spec, reader, sets, apart or {}
+        self._set_names = [name for name, questions in sets.items() for _ in questions]
+        self._parts = {"": _Part([n for n, name in enumerate(self._set_names) if name not in self._apart], scores)}
+        for name in filter(None, sets):
+            numbers = [number for number, other in enumerate(self._set_names) if other == name]
+            self._parts[f"{name}/"] = _Part(numbers, self.scores_of(name))
 
     @classmethod
     def for_evals(cls, spec: RunSpec, data: Data, objects: Objects) -> "Scorer | None":
         """Every eval prompt, scored by `eval_metrics`. None if there are no such metrics, or no evals."""
-        scores = find_scores(spec.config.eval_metrics, objects.eval_metrics)
-        if len(scores) < len(spec.config.eval_metrics):
+        config = spec.config
+        known = find_scores(config.all_eval_metrics, objects.eval_metrics)
+        if len(known) < len(config.all_eval_metrics):
             log.warning("The run's eval_metrics that were functions in Python are not stored, and are left out.")
-        if not (scores and spec.eval_shape and data.eval and data.renderer):
+        if not (known and spec.eval_shape and data.eval and data.renderer):
             return None
-        reader, of_text = _reader(spec, data), scores.keys() - {TOOL_CALLS}
-        sets = {
-            name: reader.questions(members.tolist(), for_text=bool(of_text), for_calls=TOOL_CALLS in scores)
-            for name, members in data.eval.members().items()
-        }
-        questions = list(itertools.chain(*sets.values()))
-        if TOOL_CALLS in scores and not any(x.counts_for_calls for x in questions):
-            problem = "eval_metrics=tool_calls: the eval data has no whole reply in a conversation with tools."
-            if TOOL_CALLS in spec.settings.given.get("eval_metrics", ()):
-                raise UserError(f"{problem} Give its rows tools, or leave tool_calls out.")
-            log.info("%s That score is left out.", problem)
-        if not questions:
+        for_report = [OwnScore(*named) for named in objects.report_metrics.items()]
+        reader, members = _reader(spec, data, [*known.values(), *for_report]), data.eval.members()
+
+        def scores_of(set_name: str) -> Scores:
+            names = [entry.rpartition(":")[2] for entry in config.eval_metrics_of(set_name)]
+            return {name: known[name] for name in names if name in known}
+
+        headline = [name for name in members if name not in data.eval.apart]
+        apart = {name: scores_of(name) for name in members if name in data.eval.apart}
+        sets: dict[str, list[Question]] = {}
+        for names in (headline, *([name] for name in apart)):
+            numbers = {name: members[name].tolist() for name in names}
+            sets |= _questions(spec, reader, numbers, scores_of(names[0]))
+        if not any(sets.values()):
             return None
-
-        longest = max((len(x.reference) for x in questions if x.counts_for_text), default=0)
-        text_limit = longest + LABEL_SLACK if of_text <= NEED_NO_SLACK else 2 * longest + SLACK
-        # A reference in words alone may be far longer than any call, and the answer need not match it.
-        calling = [x for x in questions if x.counts_for_calls and (x.expected.calls or x.expected.has_reasoning)]
-        call_limit = 2 * max((len(x.reference) for x in calling), default=SLACK) + SLACK
-
-        def limited(question: Question) -> Question:
-            limits = [text_limit if question.counts_for_text else 0, call_limit if question.counts_for_calls else 0]
-            limit = spec.config.eval_max_new_tokens or max(limits)
-            # With only tool_calls, the report's exact match takes the references that an answer has room for.
-            counts_for_text = question.counts_for_text if of_text else len(question.reference) < limit
-            return question._replace(max_new_tokens=limit, counts_for_text=counts_for_text)
-
-        return cls(spec, reader, {name: list(map(limited, found)) for name, found in sets.items()}, scores)
+        return cls(spec, reader, {name: sets[name] for name in members}, scores_of(headline[0]), apart)
 
     @classmethod
-    def for_report(cls, spec: RunSpec, data: Data) -> "Scorer | None":
-        """The first `report_prompts` eval prompts whose reference is short enough. None if there are none."""
-        config, reader = spec.config, _reader(spec, data)
-        short = (x for x in reader.last_replies() if len(x.reference) < config.report_max_new_tokens)
+    def for_report(cls, spec: RunSpec, data: Data, scores: Iterable[Score] = ()) -> "Scorer | None":
+        """The headline's first `report_prompts` prompts whose reference is short enough. None if there are none.
+
+        `scores` are those that the caller will give the answers.
+        """
+        assert data.eval
+        config, reader = spec.config, _reader(spec, data, scores)
+        members = (x.tolist() for name, x in data.eval.members().items() if name not in data.eval.apart)
+        replies = reader.last_replies(itertools.chain.from_iterable(members))
+        short = (x for x in replies if len(x.reference) < config.report_max_new_tokens)
         if not (questions := list(itertools.islice(short, config.report_prompts))):
             return None
         limit = min(max(len(question.reference) for question in questions) + SLACK, config.report_max_new_tokens)
         return cls(spec, reader, {"": [question._replace(max_new_tokens=limit) for question in questions]}, {})
 
-    @property
-    def built_in_names(self) -> list[str]:
-        """The built-in scores and their parts that an eval line has, as `best_metric` names them."""
-        scores = {name: score for name, score in self.scores.items() if name in BUILT_IN}
-        return [key.removeprefix("eval/") for key in self._values(scores, self._right_answers(self.questions))]
+    def headline(self) -> "Scorer | None":
+        """This scorer and its answers so far, without the sets that are apart. None if that leaves no question."""
+        if not self._apart:
+            return self
+        sets = {name: questions for name, questions in self._sets.items() if name not in self._apart}
+        scorer, numbers = Scorer(self._spec, self._reader, sets, self.scores), self._parts[""].numbers
+        scorer.answered = {step: [answers[number] for number in numbers] for step, answers in self.answered.items()}
+        return scorer if numbers else None
+
+    def scores_of(self, set_name: str) -> Scores:
+        return self._apart.get(set_name, self.scores)
+
+    def measured_names(self, wanted: str) -> list[str]:
+        """Values of an eval line, as `best_metric` names them. `wanted` is among them if it is measured."""
+        if self.is_own(wanted):
+            prefix, given = wanted.removesuffix(wanted.rpartition("/")[2]), {}
+            for _, values in self._own_values_of_references(wanted):
+                given |= {prefix + name: None for name in values}
+                if wanted in given:
+                    break
+            return list(given) or [wanted]  # A function may skip every right answer.
+        names = [prefix + name for prefix, part in self._parts.items() for name in part.scores]
+        if wanted not in names:
+            for prefix, part in self._parts.items():
+                built_in = {name: score for name, score in part.scores.items() if name in BUILT_IN}
+                right = [self._right_answer(self.questions[number]) for number in part.numbers]
+                names += [prefix + name for name in measure(built_in, right) if name not in built_in]
+        return names
 
     def answers(self, model: Decoder, should_stop: Callable[[], bool] = lambda: False) -> list[Answer]:
-        """The answers to `questions`. `should_stop` is asked after each step, and leaves only the first answers.
+        """The answers to `questions`. If `should_stop` cuts that short, only those before the first unfinished one."""
+        finished = self.finished_answers(model, should_stop)
+        return [finished[number] for number in itertools.takewhile(finished.__contains__, itertools.count())]
+
+    def finished_answers(self, model: Decoder, should_stop: Callable[[], bool]) -> dict[int, Answer]:
+        """By the question's number. `should_stop` is asked after each step.
 
         Decoding starts where `drafts` cannot tell how an answer goes on. They are used up, as the model may change.
         """
-        followed = iter([self.drafts.followed(question) for question in self.questions])
+        followed = [self.drafts.followed(question) for question in self.questions]
         self.drafts.clear()
         engine = functools.cache(lambda: Engine.for_run(self._spec, model, self._reader.stops))
-        answers: list[Answer] = []
-        with progress("Answering the eval prompts", len(self.questions)) as bar:
-            for questions in self._sets.values():
-                finished, requests, is_stopped = {}, {}, False
-                for number, (question, known) in enumerate(zip(questions, followed, strict=False)):
+        finished: dict[int, Answer] = {}
+        with progress(f"Answering the {self._reader.split_name} prompts", len(self.questions)) as bar:
+            for _, numbers in itertools.groupby(range(len(self.questions)), self._set_names.__getitem__):
+                requests = {}
+                for number in numbers:
+                    question, known = self.questions[number], followed[number]
                     draft, limit = question.reference[:known], question.max_new_tokens
                     if known > len(draft) or known >= limit:
-                        finished[number] = draft[:limit], len(draft) < limit
+                        finished[number] = self._reader.answer(question, draft[:limit], len(draft) < limit)
                     else:
                         requests[number] = Request(number, question.prompt + draft, Sampling(limit - known))
                 for grown in engine().run(requests.values()) if requests else [[]]:
                     for reply in (reply for reply in grown if reply.finish_reason):
-                        draft = requests[reply.number].tokens[len(questions[reply.number].prompt) :]
-                        finished[reply.number] = [*draft, *reply.tokens], reply.finish_reason == "stop"
-                    bar.update(len(answers) + len(finished) - bar.n)
-                    if is_stopped := should_stop():
-                        break
-                # An unfinished answer would be scored as wrong, so only the finished ones before it count.
-                for number in itertools.takewhile(finished.__contains__, itertools.count()):
-                    answers.append(self._reader.answer(questions[number], *finished[number]))
-                if is_stopped:
-                    break
-        return answers
+                        question = self.questions[reply.number]
+                        tokens = [*requests[reply.number].tokens[len(question.prompt) :], *reply.tokens]
+                        finished[reply.number] = self._reader.answer(question, tokens, reply.finish_reason == "stop")
+                    bar.update(len(finished) - bar.n)
+                    if should_stop():
+                        return finished
+        return finished
 
-    def is_greater_better(self, name: str) -> bool:
-        """Which way a score points: whether right answers score above wrong ones, such as empty ones."""
-        questions = [x for x in self.questions if x.counts_for_text][:PROBED_REFERENCES]
-        references = [question.reference for question in questions]
-        right = self.scores[name](self._right_answers(questions))
-        for wrong in ([[]] * len(references), [*references[1:], references[0]]):
+    def is_own(self, key: str) -> bool:
+        """Whether a value, as `best_metric` names it, comes from a function of the user's."""
+        return self._own_score(key) is not None
+
+    def is_greater_better(self, key: str) -> bool:
+        """Which way such a value points: whether right answers score above wrong ones, such as empty ones."""
+        name, found = key.rpartition("/")[2], self._own_score(key)
+        assert found
+        given = ((question, values[name]) for question, values in self._own_values_of_references(key) if name in values)
+        probed = list(itertools.islice(given, PROBED_REFERENCES))
+        questions, references = [question for question, _ in probed], [question.reference for question, _ in probed]
+        for wrong in ([[]] * len(references), [*references[1:], *references[:1]]):
             try:
-                value = self.scores[name](list(map(self._reader.answer, questions, wrong)))
+                value = found[0].means(list(map(self._reader.answer, questions, wrong))).get(name)
             except RunFailed as error:
                 log.info("%s", error)
                 continue
-            if right > value or right < value:  # NaN is neither.
-                return right > value
+            if value is not None:
+                right = statistics.fmean(value for _, value in probed)
+                if right > value or right < value:  # NaN is neither.
+                    return right > value
         raise UserError(
-            f"best_metric={name}: right and wrong answers get the same score, so it is not clear whether it should "
-            "be high or low. Set greater_is_better to true or false."
+            f"best_metric={key}: right and wrong answers get the same score, or none, so it is not clear whether it "
+            "should be high or low. Set greater_is_better to true or false."
         )
 
     def line(self, step: int, answers: list[Answer]) -> Line:
-        """The scores of all answers and of each set's, as part of an eval line."""
+        """The scores of the headline's answers and of each set's, as part of an eval line."""
+        answers = [with_own_values(self.scores_of(name), x) for name, x in zip(self._set_names, answers, strict=True)]
         self.answered = {earlier: x for earlier, x in self.answered.items() if earlier == 0} | {step: answers}
-        return self._values(self.scores, answers)
+        return {
+            f"eval/{prefix}{name}": value
+            for prefix, part in self._parts.items()
+            for name, value in measure(part.scores, [answers[number] for number in part.numbers]).items()
+        }
 
-    def _values(self, scores: Mapping[str, Score], answers: list[Answer]) -> Line:
-        rest, parts = iter(answers), {"eval": answers}
-        parts |= {f"eval/{name}": list(itertools.islice(rest, len(x))) for name, x in self._sets.items() if name}
-        return {f"{prefix}/{name}": x for prefix, part in parts.items() for name, x in measure(scores, part).items()}
+    def _own_score(self, key: str) -> tuple[OwnScore, _Part] | None:
+        name = key.rpartition("/")[2]
+        part = self._parts.get(key.removesuffix(name))
+        for score in part.scores.values() if part else ():
+            if part and isinstance(score, OwnScore) and is_value_of(name, score.name):
+                return score, part
 
-    def _right_answers(self, questions: list[Question]) -> list[Answer]:
-        return [self._reader.answer(question, question.reference) for question in questions]
+    def _own_values_of_references(self, key: str) -> Iterator[tuple[Question, Mapping[str, float]]]:
+        """What the function behind `key` gives each right answer."""
+        found = self._own_score(key)
+        assert found
+        score, part = found
+        for question in (self.questions[number] for number in part.numbers):
+            if question.counts_for_text:
+                yield question, score.values(self._right_answer(question))
+
+    def _right_answer(self, question: Question) -> Answer:
+        return self._reader.answer(question, question.reference)
 
 
-def _reader(spec: RunSpec, data: Data) -> QuestionReader:
+def _questions(
+    spec: RunSpec, reader: QuestionReader, examples: Mapping[str, list[int]], scores: Scores
+) -> dict[str, list[Question]]:
+    """The questions of some sets that have the same scores, with the room for an answer that those need."""
+    of_text = scores.keys() - {TOOL_CALLS}
+    sets = {
+        name: reader.questions(numbers, for_text=bool(of_text), for_calls=TOOL_CALLS in scores)
+        for name, numbers in examples.items()
+    }
+    questions = list(itertools.chain(*sets.values()))
+    if TOOL_CALLS in scores and not any(x.counts_for_calls for x in questions):
+        data = " and ".join(filter(None, sets)) or "the eval data"
+        problem = f"eval_metrics=tool_calls: {data} has no whole reply in a conversation with tools."
+        if TOOL_CALLS in spec.settings.given.get("eval_metrics", ()):
+            raise UserError(f"{problem} Give its rows tools, or leave tool_calls out.")
+        log.info("%s That score is left out.", problem)
+
+    longest = max((len(x.reference) for x in questions if x.counts_for_text), default=0)
+    text_limit = longest + LABEL_SLACK if of_text <= NEED_NO_SLACK else 2 * longest + SLACK
+    # A reference in words alone may be far longer than any call, and the answer need not match it.
+    calling = [x for x in questions if x.counts_for_calls and (x.expected.calls or x.expected.has_reasoning)]
+    call_limit = 2 * max((len(x.reference) for x in calling), default=SLACK) + SLACK
+
+    def limited(question: Question) -> Question:
+        limits = [text_limit if question.counts_for_text else 0, call_limit if question.counts_for_calls else 0]
+        limit = spec.config.eval_max_new_tokens or max(limits)
+        # With only tool_calls, the report's exact match takes the references that an answer has room for.
+        counts_for_text = question.counts_for_text if of_text else len(question.reference) < limit
+        return question._replace(max_new_tokens=limit, counts_for_text=counts_for_text)
+
+    return {name: list(map(limited, found)) for name, found in sets.items()}
+
+
+def _reader(spec: RunSpec, data: Data, scores: Iterable[Score] = ()) -> QuestionReader:
+    """The eval data's rows are read again only if one of `scores` takes them."""
     assert data.eval and data.renderer
-    return QuestionReader(data.eval.examples, data.renderer, stop_ids(spec, data.renderer))
+    with_rows = any(isinstance(score, OwnScore) and score.takes_row for score in scores)
+    return QuestionReader(data.eval, data.renderer, stop_ids(spec, data.renderer), with_rows)

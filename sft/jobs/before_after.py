@@ -1,33 +1,37 @@
-"""The end of a run: the report, with the base and tuned models' answers to a few prompts. Errors here only warn."""
+"""The end of a run: the report, with its suspect rows, its drift, and answers before and after. Errors only warn."""
 
-import functools
 import gc
 import logging
-import math
 import statistics
 import time
-from collections.abc import Callable, Mapping
+from collections import defaultdict
+from collections.abc import Mapping
 from typing import Any
-
-import jax
 
 from sft.config.objects import Metric
 from sft.data.prepare import Data
 from sft.errors import RunFailed
+from sft.inference.drift import GENERAL_PROMPTS, GeneralPrompts
 from sft.inference.scoring import Scorer
+from sft.inference.time_budget import TimeBudget
+from sft.jobs.suspect_rows import SuspectRows
 from sft.metrics.answers import Answer
-from sft.metrics.scores import Score, counted_by, measure, own_score
+from sft.metrics.own_scores import OwnScore
+from sft.metrics.scores import Score, measure, with_own_values
 from sft.metrics.tool_calls import TOOL_CALLS, judge
 from sft.models.decoder import Decoder
+from sft.rendering.renderer import Renderer
 from sft.reporting import page
 from sft.setup.run_spec import RunSpec
-from sft.setup.weights import free_trained, load_base
+from sft.setup.weights import load_base
 from sft.sharding.hosts import is_leader
 from sft.storage.run_folder import RunFolder
 
 log = logging.getLogger(__name__)
 
 SIDES = ("before", "after")
+# The general prompts come first, and may take this share of each model's `report_seconds`.
+GENERAL_SHARE = 1 / 3
 
 
 def write_report(folder: RunFolder) -> None:
@@ -41,18 +45,20 @@ def write_report(folder: RunFolder) -> None:
 def add_answers(
     folder: RunFolder, spec: RunSpec, data: Data, tuned: Decoder, scorer: Scorer | None, metrics: Mapping[str, Metric]
 ) -> None:
-    """Frees the weights of `tuned`, to make room for the base. `scorer` is that of the run's evals, if it had one."""
-    started = time.perf_counter()
+    """`scorer` is that of the run's evals, if it had one, and `metrics` are the user's further ones for the report."""
+    started, answers = time.perf_counter(), {"notes": []}
     try:
-        answers = _answers(spec, data, tuned, scorer, metrics)
+        _fill(answers, folder, spec, data, tuned, scorer, metrics)
     except (Exception, KeyboardInterrupt) as error:  # noqa: BLE001 (logged here, and noted in the report)
-        log.warning("The run is finished, but the report gets no answers: %r", error)
-        answers = {"notes": [f"Generating the answers ended with {error!r}."]}
+        log.warning("The run is finished, but the report lacks some answers: %r", error)
+        answers["notes"].append(f"Generating the answers ended with {error!r}.")
     if not is_leader():
         return
     summary, seconds = folder.read_log("summary.json"), time.perf_counter() - started
     summary["seconds"]["report"] = seconds
     summary["wall_seconds"] += seconds
+    if "drift" in answers.get("forgetting", {}):
+        summary["drift"] = answers["forgetting"]["drift"]
     try:
         folder.write_json("answers.json", answers)
         folder.write_json("summary.json", summary)
@@ -61,41 +67,85 @@ def add_answers(
     write_report(folder)
 
 
-def _answers(
-    spec: RunSpec, data: Data, tuned: Decoder, eval_scorer: Scorer | None, metrics: Mapping[str, Metric]
+def _fill(
+    answers: dict[str, Any],
+    folder: RunFolder,
+    spec: RunSpec,
+    data: Data,
+    tuned: Decoder,
+    scorer: Scorer | None,
+    metrics: Mapping[str, Metric],
+) -> None:
+    """Adds the parts of `answers.json` one by one, so that an error keeps those before it."""
+    if not (data.train and data.renderer):
+        answers["notes"].append("Random tokens have no prompts to answer.")
+        return
+    suspects = SuspectRows(spec, data.train, data.renderer, folder)
+    answers["suspects"] = suspects.content
+    if not spec.config.report_prompts:
+        answers["notes"].append("No answers were generated and no drift was measured, since report_prompts=0.")
+        return
+    log.info("Answering prompts for the report. The run itself is complete, so Ctrl-C skips only this.")
+    gc.collect()  # Frees the optimizer's state, which the trainer's reference cycles still hold.
+    # The base shares the frozen weights, and its others fit in the room that their gradients took.
+    models = {"before": load_base(spec), "after": tuned}
+    budgets = {side: TimeBudget(spec.config.report_seconds) for side in SIDES}
+    answers["forgetting"] = _forgetting(spec, data.renderer, models, budgets)
+    answers |= _eval_answers(spec, data, models, budgets, scorer and scorer.headline(), metrics)
+    with budgets["after"].spending() as should_stop:
+        suspects.answer(tuned, should_stop)
+
+
+def _forgetting(
+    spec: RunSpec, renderer: Renderer, models: Mapping[str, Decoder], budgets: Mapping[str, TimeBudget]
 ) -> dict[str, Any]:
-    """The content of `answers.json`."""
-    config = spec.config
-    if not config.report_prompts:
-        return {"notes": ["No answers were generated, since report_prompts=0."]}
+    """The drift, and both models' answers to the general prompts, those that drifted most first."""
+    prompts, answers = GeneralPrompts(spec, renderer), {}
+    limit = f"a third of report_seconds={spec.config.report_seconds:g}"
+    for side in SIDES:
+        with budgets[side].spending(GENERAL_SHARE) as should_stop:
+            answers[side] = prompts.answers(models[side], should_stop)
+        if answers[side] is None:
+            return {"notes": [f"No drift was measured, since the general prompts got no answers within {limit}."]}
+    drift, of_each = prompts.drift(models["before"], models["after"], answers["before"])
+    examples = [{"prompt": prompt, "drift": value} for prompt, value in zip(GENERAL_PROMPTS, of_each, strict=True)]
+    for side in SIDES:
+        for example, answer in zip(examples, answers[side], strict=True):
+            example[side] = renderer.decode(answer.tokens) + ("" if answer.finish_reason == "stop" else "…")
+    notes = []
+    if not all(answer.finish_reason for side in SIDES for answer in answers[side]):
+        notes.append(f"The answers were cut short at {limit}, so this drift may not compare with another run's.")
+    return {"drift": drift, "examples": sorted(examples, key=lambda example: -example["drift"]), "notes": notes}
+
+
+def _eval_answers(
+    spec: RunSpec,
+    data: Data,
+    models: Mapping[str, Decoder],
+    budgets: Mapping[str, TimeBudget],
+    eval_scorer: Scorer | None,
+    metrics: Mapping[str, Metric],
+) -> dict[str, Any]:
+    """Both models' answers to eval prompts, and their scores."""
+    config, own = spec.config, {name: OwnScore(name, metric) for name, metric in metrics.items()}
     if not (data.eval and data.renderer):
         return {"notes": ["There is no eval data with prompts to answer."]}
-    if not (scorer := eval_scorer or Scorer.for_report(spec, data)):
+    if not (scorer := eval_scorer or Scorer.for_report(spec, data, own.values())):
         limit = f"report_max_new_tokens={config.report_max_new_tokens}"
         return {"notes": [f"No eval example has a prompt, and a supervised reply that ends within {limit}."]}
-    log.info("Answering eval prompts for the report. The run itself is complete, so Ctrl-C skips only this.")
-    gc.collect()  # Frees the optimizer's state, which the trainer's reference cycles still hold.
 
-    # The clocks of several processes would run out at different tokens, and leave some waiting.
-    seconds = math.inf if eval_scorer or jax.process_count() > 1 else config.report_seconds
     # The evals have the answers already, unless this attempt began after them.
-    latest = [answers for step, answers in scorer.answered.items() if step]
-    after = latest[0] if latest else scorer.answers(tuned, _timer(seconds))
-    free_trained(tuned)
-    before = scorer.answered.get(0) or scorer.answers(load_base(spec), _timer(seconds))
+    answers = {"after" if step else "before": found for step, found in scorer.answered.items()}
+    for side in [side for side in SIDES if side not in answers]:
+        with budgets[side].spending() as should_stop:
+            answers[side] = scorer.answers(models[side]) if eval_scorer else scorer.answers(models[side], should_stop)
 
     prompts = [data.renderer.decode(question.prompt) for question in scorer.questions]
-    result = _compare(prompts, before, after, scorer.scores, metrics)
+    result = _compare(prompts, answers["before"], answers["after"], scorer.scores, own)
     if (count := len(result["examples"])) < len(prompts):
         limit = f"report_seconds={config.report_seconds:g}"
         result["notes"].append(f"Only {count} of {len(prompts)} prompts were answered within {limit}.")
     return result
-
-
-def _timer(seconds: float) -> Callable[[], bool]:
-    """Tells whether `seconds` have passed since it was first asked, which is after compiling."""
-    deadline = functools.cache(lambda: time.perf_counter() + seconds)
-    return lambda: deadline() < time.perf_counter()
 
 
 def _compare(
@@ -103,31 +153,36 @@ def _compare(
     before: list[Answer],
     after: list[Answer],
     scores: Mapping[str, Score],
-    metrics: Mapping[str, Metric],
+    metrics: Mapping[str, OwnScore],
 ) -> dict[str, Any]:
     """`scores` are `eval_metrics`, and `metrics` the user's further ones for the report, which each answer shows."""
-    pairs, notes = list(zip(before, after, strict=False)), []
+    pairs = [[with_own_values(scores, answer) for answer in pair] for pair in zip(before, after, strict=False)]
     examples = [_example(prompt, *pair) for prompt, pair in zip(prompts, pairs, strict=False)]
     of_text = [(example, pair) for example, pair in zip(examples, pairs, strict=True) if pair[1].counts_for_text]
-    means = {}
-    for name, metric in metrics.items():
+    names, notes = {"exact_match": None, "stopped_by_itself": None}, []
+    for metric in metrics.values():
         try:
-            values = [[own_score(name, metric)([answer]) for answer in pair] for _, pair in of_text]
+            values = [[metric.values(answer._replace(own_values={})) for answer in pair] for _, pair in of_text]
         except RunFailed as error:  # The user's own code must not cost them the answers.
             notes.append(str(error))
             log.warning("%s", error, exc_info=True)
             continue
-        for (example, _), (base_value, tuned_value) in zip(of_text, values, strict=True):
-            example["before"][name], example["after"][name] = base_value, tuned_value
-    for name in ("exact_match", "stopped_by_itself", *metrics):
-        if of_text and name in of_text[0][0]["after"]:
-            means[name] = {side: statistics.fmean(example[side][name] for example, _ in of_text) for side in SIDES}
-    for example, answer in zip(examples, after, strict=False):
-        own = [score([answer]) for name, score in scores.items() if counted_by(name, [answer])]
+        for (example, _), of_sides in zip(of_text, values, strict=True):
+            for side, given in zip(SIDES, of_sides, strict=True):
+                example[side] |= given
+                names |= dict.fromkeys(given)
+    for example, (_, answer) in zip(examples, pairs, strict=True):
+        own = [value for name, value in measure(scores, [answer]).items() if name in scores]
         example["score"] = min(own, default=example["after"]["exact_match"])
-    base_values, tuned_values = measure(scores, before), measure(scores, after)
-    means |= {name: {"before": base_values[name], "after": value} for name, value in tuned_values.items()}
-    return {"scores": means, "examples": examples, "scored_as_text": len(of_text), "notes": notes}
+
+    means: dict[str, dict[str, float | None]] = defaultdict(lambda: dict.fromkeys(SIDES))
+    for index, side in enumerate(SIDES):
+        for name in names:
+            if given := [example[side][name] for example, _ in of_text if name in example[side]]:
+                means[name][side] = statistics.fmean(given)
+        for name, value in measure(scores, [pair[index] for pair in pairs]).items():
+            means[name][side] = value
+    return {"scores": dict(means), "examples": examples, "scored_as_text": len(of_text), "notes": notes}
 
 
 def _example(prompt: str, before: Answer, after: Answer) -> dict[str, Any]:

@@ -3,6 +3,7 @@
 import contextlib
 import importlib.util
 import logging
+import os
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -13,6 +14,7 @@ from sft.config.objects import FROM_PYTHON, Objects, take_objects
 from sft.config.presets import find_preset
 from sft.config.schema import Config, Step
 from sft.config.unused import warn_of_unused_keys
+from sft.data.files.writers import find_writer
 from sft.errors import UserError
 from sft.exporters.request import Request
 from sft.hf.hub import Repository
@@ -70,7 +72,7 @@ def sweep(keys: Mapping[str, Any], started: float, optimizer: Any = None, metric
 
 
 def _check_training(config: Config, objects: Objects) -> None:
-    find_scores(config.eval_metrics, objects.eval_metrics)
+    find_scores(config.all_eval_metrics, objects.eval_metrics)
     if objects.report_metrics and not (config.report_prompts and (config.has_eval_data or config.is_demo)):
         raise UserError("metric scores answers to eval prompts. Set eval_file, and leave report_prompts above 0.")
     if config.enable_wandb and importlib.util.find_spec("wandb") is None:
@@ -104,7 +106,13 @@ def preview(keys: Mapping[str, Any], examples: int, *, log: bool) -> "Preview":
 def evaluate(
     run: StoredRun | None, step: Step, keys: Mapping[str, Any], loaded: "LoadedModel | None" = None
 ) -> dict[str, float]:
+    """Besides settings, `keys` may have `output` and `overwrite`."""
     keys, objects = take_objects(keys)
+    output, overwrite = keys.pop("output", None), keys.pop("overwrite", False)
+    if output is not None:
+        output = os.fspath(output)
+        find_writer(Path(output))
+        keys.setdefault("eval_steps", -1)  # Every row gets its loss, even if the run's evals took only some.
     settings, checkpoint = _for_inference(run, step, keys)
     config = settings.config
     if not (config.has_eval_data or config.dataset_type == "synthetic" or (checkpoint and config.is_demo)):
@@ -116,7 +124,7 @@ def evaluate(
 
     settings = settings.decide(loaded.mesh_keys) if loaded else settings
     with _joined_hosts(settings):
-        return job.evaluate(settings, checkpoint, objects, loaded and loaded.decoder)
+        return job.evaluate(settings, checkpoint, objects, loaded and loaded.decoder, output, overwrite)
 
 
 def open_model(run: StoredRun | None, step: Step, keys: Mapping[str, Any]) -> "LoadedModel":

@@ -4,6 +4,7 @@ import contextlib
 import logging
 import time
 from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
 import grain
 import jax
@@ -40,7 +41,7 @@ from sft.storage.run_folder import RunFolder
 from sft.training.callbacks import Callback, Checkpointing, Evaluation, Profiler, Stopping
 from sft.training.feed import TrainFeed, placer
 from sft.training.optimizer import create_optimizer, learning_rate_schedule, sharded_optimizer
-from sft.training.source import BatchSource, Start
+from sft.training.source import BatchSource, FixedBatches, Start
 from sft.training.steps import EvalStep, Steps, TrainStep
 
 log = logging.getLogger(__name__)
@@ -75,7 +76,7 @@ def fit(
         with clock.part("compile"):
             steps = _compile(spec, model, optimizer, schedule, lengths, data.eval)
 
-        with StopSignal() as signal, _open_logger(spec, folder, first_step, last_step, display, bool(scorer)) as logger:
+        with StopSignal() as signal, _open_logger(spec, data, source, folder, first_step, display, scorer) as logger:
 
             def score(step: int) -> None:
                 _score(scorer, decoder, step, logger, clock, stopping.should_stop_eval)
@@ -118,15 +119,21 @@ def fit(
     return status
 
 
+class Evaluated(NamedTuple):
+    line: Line
+    losses: dict[int, float]
+    """By example. Empty if the objective does not give them."""
+
+
 def evaluate_once(
     spec: RunSpec, decoder: Decoder, split: Split, scorer: Scorer | None, prepared: Prepared, step: int
-) -> Line:
+) -> Evaluated:
     """One eval pass over the weights of `step`, through the same trainer, clock and logger as in training."""
     assert spec.eval_shape
     model = TunixMaxTextAdapter(decoder, open_teacher(spec))
     console = ConsoleSink(0, 0, len(spec.devices), spec.objective.unit)
     with spec.train_layout.active(), contextlib.closing(StepClock()) as clock, contextlib.closing(console):
-        logger = BufferedLogger([console], len(spec.devices), has_scores=bool(scorer))
+        logger = BufferedLogger([console], len(spec.devices), has_scores=bool(scorer), apart_sets=split.apart)
         steps = Steps(None, _eval_step(spec, model, split))
         batches, on_log_probs = _eval_feed(spec, split, prepared), scorer and scorer.drafts.add
         hooks = Hooks(clock, logger, FlopCount.of(decoder), None, batches, stop_if_signalled, on_log_probs)
@@ -135,7 +142,7 @@ def evaluate_once(
         _score(scorer, decoder, step, logger, clock, stop_if_signalled)
     if logger.not_finite:
         raise RunFailed(logger.not_finite.describe(split.examples.where))
-    return logger.evals[step]
+    return Evaluated(logger.evals[step], logger.eval_losses)
 
 
 def _score(
@@ -208,7 +215,13 @@ def _eval_feed(spec: RunSpec, split: Split | None, prepared: Prepared) -> grain.
 
 @contextlib.contextmanager
 def _open_logger(
-    spec: RunSpec, folder: RunFolder, first_step: int, last_step: int, display: Sink | None, has_scores: bool
+    spec: RunSpec,
+    data: Data,
+    source: BatchSource,
+    folder: RunFolder,
+    first_step: int,
+    display: Sink | None,
+    scorer: Scorer | None,
 ) -> Iterator[BufferedLogger]:
     """A logger whose sinks continue from the metrics of `first_step`. Only the leader writes files."""
     config, devices = spec.config, len(spec.devices)
@@ -225,11 +238,12 @@ def _open_logger(
                 add(Guarded(display, "the notebook"))
             if is_leader():
                 add(JsonlSink(folder.metrics_file))
-                add(ExampleLossSink(folder.example_losses_file, first_step))
                 add(Guarded(TensorBoardSink(folder.tensorboard), folder.tensorboard))
-                add(Guarded(ConsoleSink(first_step, last_step, devices, spec.objective.unit), "the terminal"))
+                add(Guarded(ConsoleSink(first_step, source.steps, devices, spec.objective.unit), "the terminal"))
+            if is_leader() and isinstance(source, FixedBatches):  # Only its numbers are those of `data.train`.
+                add(ExampleLossSink(folder.example_losses_file, first_step))
             if is_leader() and config.enable_wandb:
                 wandb = WandbSink(folder.path, config.wandb_project_name, config.model_dump(mode="json"))
                 add(Guarded(wandb, "Weights & Biases"))
         peak = peak_for_mfu(spec.devices[0].device_kind, spec.options.dtype)
-        yield BufferedLogger(sinks, devices, peak, history, has_scores)
+        yield BufferedLogger(sinks, devices, peak, history, bool(scorer), data.eval.apart if data.eval else ())

@@ -72,7 +72,7 @@ def _memory_in_float32(spec: RunSpec, rounded: Decoder) -> float:
 def _eval_loss(spec: RunSpec, model: Decoder, split: Split, step: int) -> float:
     from sft.jobs.loop import evaluate_once  # Imports Tunix, which takes seconds.
 
-    return evaluate_once(spec, model, split, None, {}, step)["eval/avg_loss"]
+    return evaluate_once(spec, model, split, None, {}, step).line["eval/avg_loss"]
 
 
 def _compare_answers(exporter: Exporter, folder: Path, checkpoint: Checkpoint | None, examples: Examples) -> list[str]:

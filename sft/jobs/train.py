@@ -20,7 +20,7 @@ from sft.hf.hub import current_commits
 from sft.inference.scoring import Scorer, with_default_metrics
 from sft.jobs import before_after, merge
 from sft.metrics.clock import StepClock
-from sft.metrics.scores import BUILT_IN
+from sft.metrics.own_scores import is_value_of
 from sft.reporting.notebook import NotebookSink, is_in_notebook
 from sft.reporting.page import REPORT_FILE
 from sft.setup import identity, memory, resume, tuning
@@ -172,11 +172,11 @@ def _check_best_metric(spec: RunSpec, data: Data, scorer: Scorer | None) -> None
     config, declared = spec.config, spec.objective.metrics
     if declared is None:
         return
-    names = ["avg_loss", "avg_perplexity", *(entry.rpartition(":")[2] for entry in config.eval_metrics), *declared]
+    wanted, names = config.best_metric.removeprefix("eval/"), ["avg_loss", "avg_perplexity", *declared]
     names += [f"{part}/{name}" for part in (data.eval.sets if data.eval else ()) for name in names]
-    if scorer and config.best_metric.removeprefix("eval/") not in names:
-        names += [name for name in scorer.built_in_names if name not in names]
-    if config.best_metric.removeprefix("eval/") not in names:
+    if wanted not in names:
+        names += scorer.measured_names(wanted) if scorer else [x.rpartition(":")[2] for x in config.eval_metrics]
+    if wanted not in names:
         raise UserError(
             f"best_metric={config.best_metric} is not measured. Add it to eval_metrics, or use {', '.join(names)}."
         )
@@ -203,8 +203,8 @@ def _with_chosen_values(spec: RunSpec, data: Data) -> RunSpec:
 
 def _with_direction(spec: RunSpec, scorer: Scorer | None) -> RunSpec:
     """Finds out whether a `best_metric` that is the user's own function should be high or low."""
-    name = spec.config.best_metric.rpartition("/")[2]
-    if spec.config.greater_is_better is not None or not scorer or name not in scorer.scores.keys() - BUILT_IN.keys():
+    name = spec.config.best_metric.removeprefix("eval/")
+    if spec.config.greater_is_better is not None or not scorer or not scorer.is_own(name):
         return spec
     is_greater_better = scorer.is_greater_better(name)
     log.info("By how it scores right and wrong answers, %s should be %s.", name, "high" if is_greater_better else "low")
@@ -285,9 +285,10 @@ def _start_folder(folder: RunFolder, attempt: Attempt) -> None:
     if resume.has_new_eval_data(earlier, attempt.settings, attempt.manifest):
         folder.discard_metrics(lambda line: "eval/avg_loss" in line)
     elif edited := resume.edited_metrics(earlier, attempt.manifest):
-        folder.discard_scores(edited, earlier.last_step)
+        folder.discard_scores(lambda name: any(is_value_of(name, score) for score in edited), earlier.last_step)
     if not earlier.manifest.model or identity.input_differences(earlier.manifest, attempt.manifest):
         folder.discard_arrays()  # An attempt that made no update may have prepared them with another model.
+        folder.example_losses_file.unlink(missing_ok=True)  # Under new rules, examples may have other numbers.
     for outdated in ("summary.json", "answers.json", REPORT_FILE):
         (folder.path / outdated).unlink(missing_ok=True)
     # An attempt with no eval data leaves the digest of the evals that are in the metrics.

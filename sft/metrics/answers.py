@@ -1,6 +1,7 @@
 """A generated answer beside its reference."""
 
 import json
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from sft.rendering.conversation import Message
@@ -54,6 +55,10 @@ class Answer(NamedTuple):
     """Whether the scores of text take it. They take a conversation's last reply."""
     counts_for_calls: bool = True
     """Whether `tool_calls` takes it. That takes every reply in a conversation with tools."""
+    row: Mapping[str, Any] = {}
+    """Its record in the eval data, if a function of the user's takes that."""
+    own_values: Mapping[str, Mapping[str, float]] = {}
+    """What each of the user's functions has given it already, so that none is called twice."""
 
     @property
     def replies(self) -> tuple[Reply, Reply]:

@@ -8,23 +8,23 @@ from typing import Any
 
 def is_score(key: str) -> bool:
     """Whether a value of an eval line is worth showing beside the loss."""
-    return _is_field(key) or (
+    return _is_part(key) or (
         key.startswith("eval/")
         and not re.search(r"^eval/avg_loss$|(perplexity|total_weights|seconds|chosen|rejected)$", key)
     )
 
 
 def is_loss(key: str) -> bool:
-    return key.endswith(("loss", "perplexity", "cross_entropy", "/kl")) and not _is_field(key)
+    return key.endswith(("loss", "perplexity", "cross_entropy", "/kl")) and not _is_part(key)
 
 
 def should_be_low(key: str) -> bool:
     return is_loss(key) or key.endswith(("/tool_calls_missing", "/tool_calls_unwanted"))
 
 
-def _is_field(key: str) -> bool:
-    """The score of a JSON field, which may have any name."""
-    return "/json_fields." in key
+def _is_part(key: str) -> bool:
+    """The score of a JSON field, or a value in the dict that a user's function gives. It may have any name."""
+    return key.startswith("eval/") and "." in key.rpartition("/")[2]
 
 
 @dataclass(frozen=True)

@@ -50,12 +50,16 @@ class BufferedLogger:
         peak_tflops: float | None = None,
         history: Sequence[Line] = (),
         has_scores: bool = False,
+        apart_sets: Collection[str] = (),
     ) -> None:
-        """`history` has the lines of earlier attempts at the run. With `has_scores`, eval lines await `add_scores`."""
+        """`history` has the lines of earlier attempts at the run. With `has_scores`, eval lines await `add_scores`.
+
+        The eval sets in `apart_sets` count only under their own names.
+        """
         self._sinks, self._devices, self._peak_tflops = sinks, devices, peak_tflops
         self._pending: deque[tuple[Future[Timed], Callable[[Timed], None]]] = deque()
         self._pass: list[tuple[Timed, str]] = []
-        self._has_scores = has_scores
+        self._has_scores, self._apart_sets = has_scores, apart_sets
         self.unscored: dict[int, Line] = {}
         """By step, the line of a whole eval pass that awaits its scores."""
         self.eval_losses: dict[int, float] = {}
@@ -156,7 +160,7 @@ class BufferedLogger:
             sink.eval_progress(index + 1, batches)
         if index + 1 < batches or self.not_finite:
             return
-        line = _means("eval", [x for x, _ in self._pass])
+        line = _means("eval", [x for x, name in self._pass if name not in self._apart_sets])
         for name in dict.fromkeys(name for _, name in self._pass if name):
             line |= _means(f"eval/{name}", [x for x, other in self._pass if other == name])
         line["eval/seconds"] = timed.end - self._pass[0][0].begin

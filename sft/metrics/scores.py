@@ -11,11 +11,12 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from sft.config.objects import FROM_PYTHON, Metric
-from sft.errors import RunFailed, UserError, did_you_mean
+from sft.errors import UserError, did_you_mean
 from sft.metrics import tool_calls
 from sft.metrics.answers import Answer
 from sft.metrics.final_number import have_same_result
 from sft.metrics.json_values import NOT_JSON, compare_fields, read_json
+from sft.metrics.own_scores import OwnScore, part_name
 from sft.metrics.tool_calls import TOOL_CALLS
 
 # `json_fields` logs this many fields apart: those that the references have most often.
@@ -30,7 +31,8 @@ class ClassScore(NamedTuple):
     f1: float
 
 
-Score = Callable[[Sequence[Answer]], float]
+BuiltIn = Callable[[Sequence[Answer]], float]
+Score = BuiltIn | OwnScore
 
 
 def class_scores(answers: Sequence[Answer]) -> list[ClassScore]:
@@ -49,7 +51,7 @@ def class_scores(answers: Sequence[Answer]) -> list[ClassScore]:
     ]
 
 
-def _mean(each: Callable[[Answer], Any]) -> Score:
+def _mean(each: Callable[[Answer], Any]) -> BuiltIn:
     return lambda answers: statistics.fmean(float(each(answer)) for answer in answers)
 
 
@@ -61,9 +63,10 @@ def _each_field(answers: Sequence[Answer]) -> dict[str, float]:
     found = defaultdict(list)
     for answer in answers:
         for path, is_right in _fields(answer):
-            found[re.sub(r"[^\w.-]", "_", path)].append(is_right)
-    commonest = sorted(filter(None, found), key=lambda path: -len(found[path]))[:MOST_FIELDS]
-    return {f"json_fields.{path}": statistics.fmean(found[path]) for path in commonest}
+            if path:
+                found[part_name("json_fields", path)].append(is_right)
+    commonest = sorted(found, key=lambda name: -len(found[name]))[:MOST_FIELDS]
+    return {name: statistics.fmean(found[name]) for name in commonest}
 
 
 def _json(answer: Answer) -> Any:
@@ -76,7 +79,7 @@ def _chrf(answers: Sequence[Answer]) -> float:
     return CHRF().corpus_score([x.prediction for x in answers], [[x.expected for x in answers]]).score / 100
 
 
-BUILT_IN: dict[str, Score] = {
+BUILT_IN: dict[str, BuiltIn] = {
     "exact_match": _mean(lambda x: x.prediction == x.expected),
     "macro_f1": lambda answers: statistics.fmean(score.f1 for score in class_scores(answers)),
     "valid_json": _mean(lambda x: _json(x) is not NOT_JSON),
@@ -125,10 +128,19 @@ def measure(scores: Mapping[str, Score], answers: Sequence[Answer]) -> dict[str,
     """Each score and its parts, by name. One that takes none of the answers is left out."""
     values = {}
     for name, function in scores.items():
-        if counted := counted_by(name, answers):
+        counted = counted_by(name, answers)
+        if isinstance(function, OwnScore):
+            values |= function.means(counted)
+        elif counted:
             values[name] = function(counted)
             values |= PARTS[name](counted) if name in PARTS else {}
     return values
+
+
+def with_own_values(scores: Mapping[str, Score], answer: Answer) -> Answer:
+    """Calls the user's functions among `scores`, and keeps what they give with the answer."""
+    own = {name: x.values(answer) for name, x in scores.items() if isinstance(x, OwnScore) and answer.counts_for_text}
+    return answer._replace(own_values={**answer.own_values, **own})
 
 
 def find_scores(entries: Sequence[str], given: Mapping[str, Metric]) -> dict[str, Score]:
@@ -146,7 +158,7 @@ def find_scores(entries: Sequence[str], given: Mapping[str, Metric]) -> dict[str
         ):
             raise UserError(f"eval_metrics: the name {name} is taken. Give your function another.")
         if source != FROM_PYTHON or name in given:
-            found[name] = own_score(name, given.get(name) or _load(source, name)) if source else BUILT_IN[name]
+            found[name] = OwnScore(name, given.get(name) or _load(source, name)) if source else BUILT_IN[name]
     return found
 
 
@@ -168,15 +180,3 @@ def _load(source: str, name: str) -> Metric:
     if not callable(function := load_names("eval_metrics", source).get(name)):
         raise UserError(f"eval_metrics: {source} has no function {name}.")
     return function  # type: ignore (its result is checked in use)
-
-
-def own_score(name: str, function: Metric) -> Score:
-    """The mean of a user's function of an answer and its reference."""
-
-    def each(answer: Answer) -> float:
-        try:
-            return float(function(*answer.texts))
-        except Exception as error:  # The user's code may raise anything.
-            raise RunFailed(f"The metric {name} failed on the answer {answer.text[:200]!r}: {error!r}") from error
-
-    return _mean(each)

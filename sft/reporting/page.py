@@ -97,6 +97,8 @@ class RunRecord:
             found[name.replace("_", " ").capitalize()] = " → ".join(
                 self._score(name, score[side]) for side in ("before", "after")
             )
+        if "drift" in self.summary:
+            found["Drift"] = f"{self.summary['drift']:.3g}"
         return found
 
     def labels(self) -> dict[str, Any] | None:
@@ -116,7 +118,9 @@ class RunRecord:
         ]
         return sorted(turns, key=lambda x: (x["after"]["tool_calls"], x["before"]["tool_calls"]))
 
-    def _score(self, name: str, value: float) -> str:
+    def _score(self, name: str, value: float | None) -> str:
+        if value is None:  # The user's function skipped every answer.
+            return "none"
         count = self.answers.get("scored_as_text", len(self.answers["examples"]))
         return f"{round(value * count)}/{count}" if name in ("exact_match", "stopped_by_itself") else f"{value:.3g}"
 

@@ -56,7 +56,7 @@ def data_inputs(config: Config, data: Data) -> dict[str, Any]:
 def metric_digests(config: Config, objects: Objects) -> dict[str, Any]:
     """The fields of the manifest that tell whether the scores so far are those of the user's functions as they are."""
     functions = {
-        "metrics": own_functions(config.eval_metrics, objects.eval_metrics),
+        "metrics": own_functions(config.all_eval_metrics, objects.eval_metrics),
         "report_metrics": objects.report_metrics,
     }
     return {field: {name: code_digest(x) for name, x in named.items()} for field, named in functions.items()}

@@ -13,6 +13,7 @@ from sft.config.schema import PROCESS_KEYS, OutputKeys, ShardingKeys
 from sft.data.cache import TOKEN_KEYS
 from sft.errors import UserError
 from sft.metrics.best import Ranking
+from sft.metrics.own_scores import is_value_of
 from sft.setup import identity, tuning
 from sft.setup.settings import Settings
 from sft.setup.stages import MODEL_KEYS, Stage
@@ -149,7 +150,8 @@ def is_finished(run: StoredRun, settings: Mapping[str, Any], now: Manifest, step
     if other_tokens:
         _warn_of_new_rules(run.manifest, other_tokens, is_complete and not changed)
     edited = edited_metrics(run, now)
-    if (best := Ranking.of(settings).metric.rpartition("/")[2]) in edited:
+    best = Ranking.of(settings).metric.rpartition("/")[2]
+    if any(is_value_of(best, name) for name in edited):
         changed.append(f"best_metric: the code of {best} is different, and the best step was chosen by the old one")
     if is_complete and not changed:
         if edited or now.report_metrics not in ({}, run.manifest.report_metrics):

@@ -30,6 +30,8 @@ log = logging.getLogger(__name__)
 Origin = Literal["given", "stored", "automatic"]
 
 EVAL_SOURCE_KEYS = ("eval_file", "hf_eval_split", "eval_holdout_fraction")
+# A run's values for these hold only for its own eval data.
+OF_EVAL_SOURCE = ("eval_steps", "eval_sets")
 # What a job takes from a run that it does not train. The run's mesh, batch and optimizer are no concern of it.
 INFERENCE_KEYS = {*ModelKeys.model_fields, *DataKeys.model_fields, *EvalKeys.model_fields, *ObjectiveKeys.model_fields}
 INFERENCE_KEYS |= {"run_name", "jax_cache_dir"}
@@ -244,7 +246,7 @@ def _on_run(run: StoredRun, given: Mapping[str, Any], fixed: Mapping[str, Any]) 
         raise UserError(f"{refused[0]} is fixed by the run. Leave it out.")
     stored = {key: value for key, value in run.settings.items() if key.partition(".")[0] in INFERENCE_KEYS}
     if any(key in given for key in EVAL_SOURCE_KEYS):
-        stored = {key: value for key, value in stored.items() if key not in (*EVAL_SOURCE_KEYS, "eval_steps")}
+        stored = {key: value for key, value in stored.items() if key not in (*EVAL_SOURCE_KEYS, *OF_EVAL_SOURCE)}
     if not {**stored, **given, **fixed}.get("use_dpo"):
         stored["lora.lora_restore_path"] = None  # The checkpoint replaces that adapter. Only DPO's reference needs it.
         if stored.get("use_dpo"):

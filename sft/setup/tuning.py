@@ -36,7 +36,7 @@ def choose(
     epochs = min(math.ceil(ENOUGH_UPDATES / epoch_updates), MOST_EPOCHS) if "num_epoch" in keys else config.num_epoch
     steps = config.steps or math.ceil(epochs * epoch_updates)
     # Eval should not take longer than the training between two evals, but a curve needs points in its middle.
-    eval_cost = eval_updates * (1 + GENERATING_COST * bool(config.eval_metrics)) / TRAIN_COST
+    eval_cost = eval_updates * (1 + GENERATING_COST * bool(config.all_eval_metrics)) / TRAIN_COST
     interval = min(max(min(steps / EVALS, LONGEST_EVAL_INTERVAL), eval_cost), steps / 3)
     interval = interval if steps >= SHORTEST_CURVE else LONGEST_EVAL_INTERVAL
     chosen = {

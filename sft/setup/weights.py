@@ -5,7 +5,6 @@ import logging
 import math
 from io import BufferedRandom
 
-import jax
 import numpy as np
 from flax import nnx
 
@@ -28,14 +27,9 @@ log = logging.getLogger(__name__)
 def load_base(spec: RunSpec) -> Decoder:
     """The model as it is before training. `spec` comes from `resolve.with_weights`.
 
-    A training job's models share their frozen weights, so delete only the others: see `free_trained`.
+    A training job's models share their frozen weights, so a second one needs room only for those that train.
     """
     return _load(spec, "base", spec.config, spec.base, spec.options)
-
-
-def free_trained(model: Decoder) -> None:
-    for weight in jax.tree.leaves(nnx.state(model, model.trainable)):
-        weight.delete()
 
 
 def _load(spec: RunSpec, role: str, keys: ModelKeys, base: BaseModel, options: ModelOptions) -> Decoder:

@@ -8,13 +8,14 @@ import sys
 import threading
 import time
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from types import FrameType
 from typing import Any, Self
 
 import filelock
 
+from sft.config.urls import URL
 from sft.errors import Interrupted, RunFailed, UserError
 from sft.storage import remote
 
@@ -46,6 +47,28 @@ def claimed(path: Path) -> Iterator[None]:
             lock_file.unlink(missing_ok=True)
         finally:
             lock.release()
+
+
+def check_output_file(output: str, inputs: Iterable[Path], overwrite: bool) -> None:
+    """Refuses to replace a file without leave, and to replace one of `inputs` at all."""
+    path = Path(output).expanduser()
+    if URL.fullmatch(output) or path.is_dir():
+        raise UserError(f"output={output} must be a file on this machine.")
+    if path.exists() and any(given.exists() and path.samefile(given) for given in inputs):
+        raise UserError(f"output={output} is the input, which is never overwritten. Choose another name.")
+    if path.exists() and not overwrite:
+        raise UserError(f"output={output} exists. Choose another name, or add overwrite=true to replace it.")
+
+
+@contextlib.contextmanager
+def staged(path: Path) -> Iterator[Path]:
+    """Gives another name to write under, which becomes `path` at the end. So `path` is never half a file."""
+    new = path.with_name(f".{path.name}.new")
+    try:
+        yield new
+        new.replace(path)
+    finally:
+        new.unlink(missing_ok=True)
 
 
 class Lease:

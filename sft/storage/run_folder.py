@@ -12,7 +12,7 @@ import posixpath
 import re
 import tempfile
 import zipfile
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -217,11 +217,12 @@ class RunFolder:
         self._replace_metrics([line for line in lines if not is_outdated(line)], outdated)
         return bool(outdated)
 
-    def discard_scores(self, names: Collection[str], last_step: int) -> None:
-        """Takes these scores out of the eval lines. The line of `last_step` goes whole, so that it is scored again."""
+    def discard_scores(self, is_outdated: Callable[[str], bool], last_step: int) -> None:
+        """Takes scores out of the eval lines, by name. The line of `last_step` goes whole, to be scored again."""
         kept, outdated = [], []
         for line in self.metrics():
-            rest = {key: x for key, x in line.items() if not (key.startswith("eval/") and key.split("/")[-1] in names)}
+            scores = [key for key in line if key.startswith("eval/") and is_outdated(key.rpartition("/")[2])]
+            rest = {key: value for key, value in line.items() if key not in scores}
             if rest != line:
                 outdated.append(line)
             if rest == line or line["step"] != last_step:

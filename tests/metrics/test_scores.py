@@ -10,6 +10,7 @@ import sft
 from sft.errors import UserError
 from sft.metrics.answers import Answer
 from sft.metrics.best import Ranking, is_score
+from sft.metrics.own_scores import OwnScore
 from sft.metrics.scores import BUILT_IN, find_scores, measure
 
 
@@ -152,11 +153,27 @@ def test_macro_f1_is_the_mean_over_the_references_labels(pairs):
     )
 
 
+@pytest.mark.parametrize(
+    ("function", "expected"),
+    [
+        (lambda answer, reference, scale=3: scale, {"mine": 3}),
+        (lambda *texts: len(texts), {"mine": 2}),
+        (lambda answer, reference, record: record["n"], {"mine": 1.5}),
+        (lambda answer, reference, record, /: record["n"], {"mine": 1.5}),
+        (lambda answer, reference, scale=2, *, row=None: scale * row["n"], {"mine": 3}),
+        (lambda answer, reference: None if answer == "a" else 7, {"mine": 7}),
+        (lambda answer, reference: None, {}),
+        (lambda answer, reference: {"mine": 1, "to/from": answer == "a" or None}, {"mine": 1, "mine.to_from": 1}),
+    ],
+)
+def test_a_users_function_may_take_the_row_give_a_dict_or_skip(function, expected):
+    answers = [Answer("a", "a", True, row={"n": 1}), Answer("b", "a", True, row={"n": 2})]
+    assert measure({"mine": OwnScore("mine", function)}, answers) == expected
+
+
 def test_a_function_in_a_file_and_a_misspelled_name(tmp_path):
     (tmp_path / "mine.py").write_text("def longer(answer, reference):\n    return len(answer) > len(reference)")
-    assert (
-        find_scores([f"{tmp_path}/mine.py:longer"], {})["longer"]([Answer("ab", "a", True), Answer("a", "a", True)])
-        == 0.5
-    )
+    answers = [Answer("ab", "a", True), Answer("a", "a", True)]
+    assert measure(find_scores([f"{tmp_path}/mine.py:longer"], {}), answers) == {"longer": 0.5}
     with pytest.raises(UserError, match="Did you mean exact_match"):
         find_scores(["exact"], {})

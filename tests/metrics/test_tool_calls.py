@@ -72,7 +72,7 @@ def test_every_turn_with_tools_is_asked_as_serving_asks_it_and_read_without_mark
     keys = {"tokenizer_path": tmp_path / "tokenizer", "chat_template_path": FOLDER / f"{name}.jinja"}
     data = read("given", objects={"train_file": [using_a_tool("cat"), PLAIN]}, max_target_length=4096, **keys)
     examples = data.train.examples
-    reader = QuestionReader(examples, data.renderer, data.renderer.stop_ids())
+    reader = QuestionReader(data.train, data.renderer, data.renderer.stop_ids())
     questions = reader.questions(range(len(examples)), for_text=True, for_calls=True)
     found = {str(x.expected): (x.counts_for_text, x.counts_for_calls) for x in questions}
     expected = {"so": (False, True), 'f({"a": "cat"})': (False, True), "the old one": (True, True)}

@@ -1,6 +1,7 @@
 """The report, read back with Python's HTML parser, and its answers checked against transformers."""
 
 import html.parser
+import json
 import shutil
 import subprocess
 import sys
@@ -13,7 +14,10 @@ from hypothesis import strategies as st
 import sft
 from sft import report
 from sft.inference import engine
+from sft.inference.drift import GENERAL_PROMPTS, GeneralPrompts
+from sft.rendering.tokenizer import load_renderer
 from sft.reporting import charts
+from sft.setup.weights import load_base
 from tests import reference, tiny
 
 HOSTILE = "<script>&</pre>"
@@ -45,6 +49,21 @@ def transformers_answer(folder, messages, limit):
     return tokenizer.decode(output[0, ids.shape[1] :])
 
 
+@torch.no_grad()
+def pytorch_drift(base, tuned, limit):
+    """The mean over all tokens, and each general prompt's."""
+    tokenizer, base, tuned, divergences = tiny.make_tokenizer(), reference.load(base), reference.load(tuned), {}
+    for text in GENERAL_PROMPTS:
+        ids = tokenizer.apply_chat_template([{"role": "user", "content": text}], add_generation_prompt=True)[
+            "input_ids"
+        ]
+        answer = reference.greedy(base, ids, limit, {2})
+        inputs = torch.tensor([ids + answer[: limit - 1]])
+        p, q = (model(input_ids=inputs).logits[0, len(ids) - 1 :].log_softmax(-1) for model in (base, tuned))
+        divergences[text] = torch.nn.functional.kl_div(q, p, log_target=True, reduction="none").sum(-1)
+    return torch.cat([*divergences.values()]).mean().item(), {text: x.mean().item() for text, x in divergences.items()}
+
+
 @pytest.mark.parametrize("lora", [False, True])
 def test_before_and_after_are_what_transformers_answers_with_the_base_and_the_export(finetune, keys, tmp_path, lora):
     rows = tiny.conversations(3, seed=2)
@@ -58,19 +77,47 @@ def test_before_and_after_are_what_transformers_answers_with_the_base_and_the_ex
             assert answer == transformers_answer(folder, row["messages"][:-1], 12)
     assert any(example["before"] != example["after"] for example in run.answers["examples"])
 
+    drift, of_each = pytorch_drift(keys["model"], tmp_path / "tuned", 12)
+    general = run.answers["forgetting"]["examples"]
+    assert run.summary["drift"] == pytest.approx(drift, rel=1e-3)
+    assert {x["prompt"]: x["drift"] for x in general} == pytest.approx(of_each, rel=1e-3)
+    assert general[0]["prompt"] == max(of_each, key=of_each.get)
+
+    suspect = run.answers["suspects"]["rows"][0]
+    *asked, reply = json.loads(keys["train_file"].read_text().splitlines()[suspect["line"] - 1])["messages"]
+    assert (suspect["file"], suspect["reference"]) == (str(keys["train_file"]), reply["content"])
+    expected = transformers_answer(tmp_path / "tuned", asked, 12)
+    assert suspect["answer"] == (expected.removesuffix("<|end|>") if expected.endswith("<|end|>") else expected + "…")
+
+
+def test_an_untrained_adapter_has_no_drift_and_the_system_prompt_is_left_out(keys, use_devices):
+    use_devices(1)
+    tuned, spec = tiny.load({"model": keys["model"], "lora.enable_lora": True, "system_prompt": "the old river"})
+    base, renderer = load_base(spec), load_renderer(spec.config)
+    prompts = GeneralPrompts(spec, renderer)
+    assert not any("river" in renderer.decode(prompt) for prompt in prompts._prompts)
+    answers = [engine.Completion(number, [7, 8, 9], [], "length") for number in range(len(GENERAL_PROMPTS))]
+    assert prompts.drift(base, tuned, answers)[0] == 0
+
 
 def test_the_report_scores_a_learned_answer_stands_alone_and_escapes_text(finetune, keys, tmp_path):
     rows = [{"prompt": HOSTILE, "completion": "cat <b>"}]
     metrics = {"length": lambda answer, reference: len(answer), "broken": lambda answer, reference: 1 / 0}
     settings = {"steps": 40, "learning_rate": 0.02, "run_name": "<i>&", "metric": metrics}
-    run = finetune(train_file=rows * 4, eval_file=rows, **settings)
+    run = finetune(train_file=[*rows * 7, rows[0] | {"completion": "<img>"}], eval_file=rows, **settings)
     scores = run.answers["scores"]
     assert scores["exact_match"] == {"before": 0, "after": 1} and scores["stopped_by_itself"]["after"] == 1
     assert scores["length"]["after"] == len("cat <b>") and "broken" not in scores
     assert sum(run.summary["seconds"].values()) == pytest.approx(run.summary["wall_seconds"])
 
+    suspects = run.answers["suspects"]
+    worst, (conflict,) = suspects["rows"][0], suspects["conflicts"]
+    assert [worst[key] for key in ("line", "prompt", "reference", "answer")] == [8, HOSTILE, "<img>", "cat <b>"]
+    assert [(reply["text"], reply["rows"]) for reply in conflict["replies"]] == [("cat <b>", 7), ("<img>", 1)]
+    assert suspects["confusions"] == [[["<img>", "cat <b>"], 1]]
+
     page = Page((run.path / "report.html").read_text())
-    assert page.tags.count("svg") == 5
+    assert page.tags.count("svg") == 5 and "train_file:8" in page.text and GENERAL_PROMPTS[0] in page.text
     for part in (HOSTILE, "<i>&", "0/1 → 1/1", "ZeroDivisionError", "duplicates", "learning_rate", "checkpoints"):
         assert part in page.text
     assert "adam_b1" not in page.text
@@ -89,6 +136,7 @@ def test_answers_that_fail_cost_nothing_else(finetune, monkeypatch, error):
     monkeypatch.setattr(engine.Engine, "step", fail)
     run = finetune()
     assert run.summary["status"] == "finished" and (run.path / "checkpoints/3").is_dir()
+    assert run.answers["suspects"]["rows"] and "drift" not in run.summary
     assert repr(error) in Page((run.path / "report.html").read_text()).text
 
 

@@ -97,6 +97,13 @@ class Batch:
         """For pairs: which entries of a loss input stand for a reply. They are in the order of `examples`."""
         return self.tokens.loss_inputs["reply_ends"] != 0
 
+    def example_means(self, by_target: np.ndarray) -> np.ndarray:
+        """For each example, the weighted mean of an array that is laid out as `targets`."""
+        weights = np.concatenate(self.target_weights)
+        owners = np.repeat(np.arange(len(self.target_places)), [len(places) for places in self.target_places])
+        values = by_target.ravel()[np.concatenate(self.target_places)]
+        return np.bincount(owners, values * weights) / np.bincount(owners, weights)
+
     def for_loss(self, inputs: Sequence[str], prepared: Mapping[str, np.ndarray]) -> Tokens:
         """The arrays with only the loss inputs of these names, and with `prepared` values for each pair's replies."""
         loss_inputs = {name: self.tokens.loss_inputs[name] for name in inputs}

@@ -2,8 +2,9 @@
 
 import functools
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
@@ -29,6 +30,10 @@ class Split:
     """
     source_digests: tuple[str, ...] = ()
     """A short digest of the content of each of `examples.sources`. Empty text for a source that is no file."""
+    apart: frozenset[str] = frozenset()
+    """The eval sets that do not count in the headline's loss and scores."""
+    read_records: Callable[[], Iterable[tuple[tuple[int, int], Any]]] = tuple
+    """Reads its sources again, and yields each record as the user wrote it, after its `Examples.place`."""
 
     def members(self) -> dict[str, np.ndarray]:
         """The examples of each set by its name, or all under the empty name."""

@@ -18,7 +18,7 @@ class TrainingHeader:
     chosen: Sequence[str]
     """`train_data_columns` or `eval_data_columns`."""
     prompt_template: str | None = None
-    keeps_cells = False
+    keeps_cells: bool = False
 
     def fits(self, cells: Sequence[Any]) -> bool:
         columns = [column_name(cell) for cell in cells]

@@ -2,7 +2,7 @@
 
 import functools
 import hashlib
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -23,6 +23,10 @@ class Source:
     name: str
     records: Callable[[tables.Header, Note], NumberedRecords]
     path: Path | None = None
+    system_prompt: str | None = None
+    """Replaces the run's, for one of `eval_sets`. Empty text means none."""
+    columns: Sequence[str] | None = None
+    """Likewise, it replaces `eval_data_columns`."""
 
     @functools.cached_property
     def digest(self) -> str:

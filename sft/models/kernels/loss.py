@@ -100,6 +100,17 @@ def token_log_probs(
     return restore(_log_probs(hidden, table, targets, weights, cap, chunk))
 
 
+def token_divergences(
+    hidden: Hidden, table: Table, teacher: Any, supervised: ByToken, *, cap: float | None, chunk: int
+) -> ByToken:
+    """KL(teacher ‖ model) at each supervised place, and 0 at the rest. `teacher` is as in `summed_distillation`."""
+    targets = jnp.zeros(supervised.shape, jnp.int32)
+    (teacher_hidden, _, _), _, _ = _by_shard(teacher[0], targets, supervised, chunk)
+    (hidden, targets, weights), chunk, restore = _by_shard(hidden, targets, supervised, chunk)
+    teacher, mix = (teacher_hidden, teacher[1]), Mix(alpha=1.0, temperature=1.0, teacher_cap=cap)
+    return restore(_loop(hidden, table, targets, weights, cap, chunk, (False, False), teacher, mix)[0][1])
+
+
 def _by_shard(hidden: Array, targets: Array, weights: Array, chunk: int) -> tuple[list[Array], int, Any]:
     """Groups the three arrays by shard, with each shard's supervised tokens first.
 

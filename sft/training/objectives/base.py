@@ -110,10 +110,7 @@ def example_losses(batch: Batch, results: Mapping[str, np.ndarray]) -> np.ndarra
         return by_row[rows, np.arange(len(rows)) - np.searchsorted(rows, rows)]
     if LOG_PROBS not in results or len(batch.target_weights) != len(batch.examples):
         return None
-    weights = np.concatenate(batch.target_weights)
-    owners = np.repeat(np.arange(len(batch.examples)), [len(places) for places in batch.target_places])
-    log_probs = results[LOG_PROBS].ravel()[np.concatenate(batch.target_places)]
-    return np.bincount(owners, -log_probs * weights) / np.bincount(owners, weights)
+    return -batch.example_means(results[LOG_PROBS])
 
 
 def loss_options(model: Decoder) -> dict[str, Any]:
