@@ -42,6 +42,7 @@ class TunixMaxTextAdapter(nnx.Module):
         segment_ids: Ids,
         subtree_ends: Ids | None = None,
         copies: Ids | None = None,
+        needed: Array | None = None,
     ) -> Forward:
         """Returns the hidden states before the output layer, for a loss that does not need all logits."""
         return self.base.forward(
@@ -50,6 +51,7 @@ class TunixMaxTextAdapter(nnx.Module):
             decoder_segment_ids=segment_ids,
             subtree_ends=subtree_ends,
             copies=copies,
+            needed=needed,
         )
 
 

@@ -140,9 +140,11 @@ def _forward_programs(key: _Key, structure: Any) -> Callable[[Shape], Any]:
             start = jnp.int32(0) if prefix is None else prefix.end[0]
             cache = Cache(states, jnp.arange(shape.capacity), start, inputs.cached)
             caches = [cache] if prefix is None else [prefix, cache]
+            last = jnp.maximum(is_real.sum(axis=1) - 1, 0)
+            is_last = is_real & (jnp.arange(inputs.ids.shape[1]) == last[:, None])
             with model.precision():
-                output = model.forward(inputs.ids * is_real, positions, is_real, None, caches, inputs.lengths)
-                last = jnp.maximum(is_real.sum(axis=1) - 1, 0)
+                ids = inputs.ids * is_real
+                output = model.forward(ids, positions, is_real, caches=caches, lengths=inputs.lengths, needed=is_last)
                 logits = model.logits(jnp.take_along_axis(output.hidden, last[:, None, None], axis=1))[:, 0]
             assert output.cache
             return logits, output.cache.groups, inputs._replace(cached=output.cache.end, lengths=output.cache.end + 1)

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jax.ad_checkpoint import checkpoint_name
 
-from sft.models.kernels.matmul import is_one_cpu, matmul
+from sft.models.kernels.matmul import Hints, is_one_cpu, matmul
 from sft.models.spec import NormSpec
 from sft.sharding import logical_axes
 
@@ -67,6 +67,7 @@ class Linear(nnx.Module):
         self.kernel_lora_magnitude: nnx.Variable | None = nnx.data(None)
         self.lora_scale, self.lora_dropout = 1.0, 0.0
         self.dropout_key: jax.Array | None = nnx.data(None)  # Only on the copy that a train step runs.
+        self.hints: Hints | None = nnx.data(None)  # Only on the copy that a layer's scan runs.
 
     def add_adapter(self, rank: int, scale: float, dropout: float, has_magnitude: bool) -> None:
         (outputs, inputs), (output_axis, input_axis) = self.kernel.shape, logical_axes(self.kernel)
@@ -78,7 +79,7 @@ class Linear(nnx.Module):
 
     def __call__(self, x: jax.Array) -> jax.Array:
         """The matrices arrive already dequantized and cast: see `layer.cast_matrices`."""
-        y = matmul(x, self.kernel[...], transposed=True)
+        y = matmul(x, self.kernel[...], transposed=True, hints=self.hints)
         if self.kernel_lora_a is not None and self.kernel_lora_b is not None:
             y += self._adapter(x, y, self.kernel_lora_a[...], self.kernel_lora_b[...])
         y = saved(y)
@@ -88,7 +89,7 @@ class Linear(nnx.Module):
         """What the adapter adds to `y`, the kernel's output."""
         if self.dropout_key is not None:
             x = x * jax.random.bernoulli(self.dropout_key, 1 - self.lora_dropout, x.shape) / (1 - self.lora_dropout)
-            y = matmul(x, self.kernel[...], transposed=True)
+            y = matmul(x, self.kernel[...], transposed=True, hints=self.hints)
         # With A transposed and B not, the backward pass transposes only the low-rank activations.
         change = matmul(saved(matmul(x, a.T, transposed=True)) * self.lora_scale, b, transposed=False)
         if self.kernel_lora_magnitude is None:

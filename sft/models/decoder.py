@@ -9,13 +9,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float, Int
 
 from sft.models.basic import RMSNorm, parameter, soft_cap
 from sft.models.cache import Cache
+from sft.models.kernels import blas
 from sft.models.kernels.attention import PORTABLE, Kernel
 from sft.models.kernels.mask import TokenPositions
-from sft.models.kernels.matmul import matmul
+from sft.models.kernels.matmul import Hints, is_one_cpu, matmul
 from sft.models.layer import RESIDUAL_AXES, Hidden, Layer, LayerInputs, ScannedGroup
 from sft.models.moe import ExpertLoad
 from sft.models.spec import ModelSpec
@@ -95,10 +96,12 @@ class Decoder(nnx.Module):
         caches: Sequence[Cache] = (),
         lengths: Int[Array, " batch"] | None = None,
         copies: Ids | None = None,
+        needed: Bool[Array, "batch length"] | None = None,
     ) -> Forward:
         """The final hidden states, the updated cache and the experts' loads.
 
-        With `subtree_ends` and `copies`, each sequence is a prefix trie: see `TokenPositions`.
+        With `subtree_ends` and `copies`, each sequence is a prefix trie: see `TokenPositions`. With `needed`, the
+        hidden states of the other tokens may be wrong, which spares a CPU most of the last layer.
 
         In generation, the tokens continue those in `caches`, and are written to the last cache. `lengths` then has
         each sequence's total length, since the tokens may be only one chunk of a prompt.
@@ -114,6 +117,9 @@ class Decoder(nnx.Module):
         x, per_layer = self.embed(tokens)
         cache_positions = [cache.token_positions for cache in caches]
         dropout_keys = None if self.dropout_key is None else jax.random.split(self.dropout_key, len(self.spec.layers))
+        needed_by_layer = None
+        if needed is not None and is_one_cpu():
+            needed_by_layer = jnp.stack([token_positions.segment != 0] * (len(self.spec.layers) - 1) + [needed])
 
         def of_layers(by_layer: Array | None, numbers: range) -> Array | None:
             return None if by_layer is None else by_layer[np.array(numbers)]
@@ -125,7 +131,8 @@ class Decoder(nnx.Module):
             for index in range(len(group.spec.pattern)):
                 layers = group.spec.layer_numbers(index)
                 cache_states = [cache.groups[number][index] for cache in caches]
-                inputs.append(LayerInputs(cache_states, of_layers(per_layer, layers), of_layers(dropout_keys, layers)))
+                by_layer = [of_layers(x, layers) for x in (per_layer, dropout_keys, needed_by_layer)]
+                inputs.append(LayerInputs(cache_states, *by_layer))
             x, outputs = group(x, token_positions, contexts, inputs, cache_positions, shared_kv, self.remat_policy)
             cache_updates.append([update for update, _ in outputs])
             loads += [load for _, load in outputs if load is not None]
@@ -167,9 +174,10 @@ class Decoder(nnx.Module):
     def logits(self, hidden: Hidden) -> Float[Array, "batch length vocab"]:
         """Not through `output_factors`, whose wider table would be built again for each generated token."""
         hidden, (table, rows) = hidden * self.spec.logit_scale, self._output_tables()
+        hints = Hints(blas.Stored(table[None])) if blas.can_read(table) else None
         table = table.astype(hidden.dtype)
         if hidden.dtype == jnp.float32:
-            logits = matmul(hidden, table, transposed=True)
+            logits = matmul(hidden, table, transposed=True, hints=hints)
         else:
             logits = jnp.einsum("ble,ve->blv", hidden, table, preferred_element_type=jnp.float32)
         if rows is not None:

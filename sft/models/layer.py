@@ -4,14 +4,17 @@ import functools
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 from flax import nnx
 from jax.ad_checkpoint import checkpoint_name
-from jaxtyping import Array, Float
+from jaxtyping import Array, Bool, Float
 
 from sft.models import quantized
 from sft.models.basic import SAVED_NAME, Buffer, Linear, RMSNorm, parameter
+from sft.models.kernels import blas
 from sft.models.kernels.attention import PORTABLE, Kernel
 from sft.models.kernels.mask import TokenPositions
+from sft.models.kernels.matmul import Hints, is_one_cpu
 from sft.models.mixers.attention import SharedKV
 from sft.models.mixers.mixer import CachedState
 from sft.models.mlp import Mlp, gated
@@ -48,6 +51,8 @@ class LayerInputs(NamedTuple):
     embedding: Float[Array, "batch length size"] | None
     """The layer's part of the per-layer embeddings."""
     dropout_key: Array | None
+    needed: Bool[Array, "batch length"] | None = None
+    """The tokens whose output is used, if not all are."""
 
 
 class Layer(nnx.Module):
@@ -130,10 +135,12 @@ class ScannedGroup(nnx.Module):
             return list(map(CachedState, cache_states, cache_positions))
 
         # Defined anew in each call: a reused function would keep the axis rules that it was first traced under.
-        def run_layer(x: Array, layer: Layer, context: Any, layer_inputs: LayerInputs) -> Any:
+        def run_layer(x: Array, layer: Layer, context: Any, layer_inputs: LayerInputs, stored: Any) -> Any:
             source = layer.spec.mixer.reuses_kv_from
             cached = shared_kv[source] if source else with_positions(layer_inputs.cache_states)
             cast = cast_matrices(layer, x.dtype, layer_inputs.dropout_key)
+            if is_one_cpu():
+                _add_hints(cast, stored, token_positions.segment != 0, layer_inputs.needed)
             x, cache_update = cast.mix(checkpoint_name(x, INPUT_NAME), context, cached)
             by_token = x, token_positions.examples_per_token(), layer_inputs.embedding
             if tiles == 1:
@@ -145,20 +152,41 @@ class ScannedGroup(nnx.Module):
         if policy := REMAT_POLICIES[remat_policy]:
             run_layer = jax.checkpoint(run_layer, policy=policy, prevent_cse=self.spec.repeats == 1)
 
-        def run_pattern(x: Array, stacked: Any) -> Any:
-            outputs = []
-            for (layer, layer_inputs), context in zip(stacked, contexts, strict=True):
-                x, cache_update, load = run_layer(x, layer, context, layer_inputs)
+        kernels = [_stacked_kernels(layer) if is_one_cpu() else {} for layer in self.layers]
+
+        def run_pattern(x: Array, sliced: Any) -> Any:
+            (repeat, layers), outputs = sliced, []
+            for (layer, layer_inputs), context, stacks in zip(layers, contexts, kernels, strict=True):
+                stored = {path: blas.Stored(stack, repeat) for path, stack in stacks.items()}
+                x, cache_update, load = run_layer(x, layer, context, layer_inputs, stored)
                 outputs.append((cache_update, load))
             return x, outputs
 
-        x, outputs = jax.lax.scan(run_pattern, x, list(zip(self.layers, inputs, strict=True)))
+        stacked = jnp.arange(self.spec.repeats), list(zip(self.layers, inputs, strict=True))
+        x, outputs = jax.lax.scan(run_pattern, x, stacked)
         for layer, layer_inputs, (cache_update, _) in zip(self.spec.pattern, inputs, outputs, strict=True):
             if layer.mixer.shares_kv_as:
                 # A layer that shares its KV has a unique spec, so it is alone in its group: drop the layers axis.
                 cache_states, new_kv = jax.tree.map(lambda x: x[0], (layer_inputs.cache_states, cache_update))
                 shared_kv[layer.mixer.shares_kv_as] = SharedKV(with_positions(cache_states), new_kv)
         return x, outputs
+
+
+def _linears(layer: Layer) -> dict[tuple[Any, ...], Linear]:
+    return {path: module for path, module in nnx.iter_modules(layer) if isinstance(module, Linear)}
+
+
+def _stacked_kernels(layer: Layer) -> dict[tuple[Any, ...], Array]:
+    """Those that BLAS can read in place, by their modules' paths."""
+    kernels = {path: linear.kernel for path, linear in _linears(layer).items()}
+    plain = {path: kernel[...] for path, kernel in kernels.items() if not quantized.is_quantized(kernel)}
+    return {path: jax.lax.stop_gradient(kernel) for path, kernel in plain.items() if blas.can_read(kernel)}
+
+
+def _add_hints(layer: Layer, stored: dict[Any, blas.Stored], is_real: Array, needed: Array | None) -> None:
+    """The mixer takes all real tokens, since others attend to them. The MLP takes only those that are needed."""
+    for path, linear in _linears(layer).items():
+        linear.hints = Hints(stored.get(path), needed if path[0] == "mlp" and needed is not None else is_real)
 
 
 def _run_tile(layer: Layer, dropout_key: Array | None, number: Array, x: Hidden, *others: Any) -> Any:

@@ -12,8 +12,9 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Shaped
 
 from sft.models.basic import soft_cap
+from sft.models.kernels import blas
 from sft.models.kernels.loops import loop_up_to
-from sft.models.kernels.matmul import is_one_cpu, summed_outer_products
+from sft.models.kernels.matmul import is_one_cpu, summed_outer_products, uses_blas
 from sft.sharding import constrain, mesh_axes, ways
 
 Hidden = Float[Array, "batch length embed"]
@@ -218,6 +219,12 @@ def _loop(
     matrix = constrain(table.astype(hidden.dtype), vocab, None)
     teacher_matrix = teacher and constrain(teacher[1].astype(teacher[0].dtype), vocab, None)
     einsum = functools.partial(jnp.einsum, preferred_element_type=jnp.float32)
+    by_blas = uses_blas(hidden.dtype, chunk, table)
+
+    def times_table(x: Array, weight: Array, transposed: bool) -> Array:
+        if by_blas:
+            return blas.product(x, blas.Stored(table[None]), weight != 0, transposed=transposed)
+        return einsum("abte,ve->abtv" if transposed else "abtv,ve->abte", x, matrix)
 
     def add_chunk(index: Array, carry: Any) -> Any:
         by_token, d_hidden, d_table = carry
@@ -230,7 +237,7 @@ def _loop(
 
         x, target, weight = chunk_of(hidden), chunk_of(targets), chunk_of(weights)
         teacher_hidden = teacher and chunk_of(teacher[0])
-        logits = soft_cap(constrain(einsum("abte,ve->abtv", x, matrix), *shards, None, vocab), cap)
+        logits = soft_cap(constrain(times_table(x, weight, True), *shards, None, vocab), cap)
         max_logit = logits.max(axis=-1, keepdims=True)
         exp_logits = jnp.exp(logits - max_logit)
         denominator = exp_logits.sum(axis=-1, keepdims=True)
@@ -252,9 +259,11 @@ def _loop(
             d_logits *= 1 - (logits / cap) ** 2
         d_logits = jnp.where(weight[..., None] != 0, d_logits * weight[..., None], 0).astype(x.dtype)
         if want_hidden:
-            d_x = constrain(einsum("abtv,ve->abte", d_logits, matrix), *SHARDS, None, None).astype(x.dtype)
+            d_x = constrain(times_table(d_logits, weight, False), *SHARDS, None, None).astype(x.dtype)
             d_hidden = jax.lax.dynamic_update_slice_in_dim(d_hidden, d_x, index * chunk, 2)
-        if want_table:
+        if want_table and by_blas:
+            d_table = blas.summed_outer_products(d_logits, x, weight != 0, d_table)
+        elif want_table:
             # `summed_outer_products` copies `d_logits`, which pays only in bfloat16.
             if is_one_cpu() and x.dtype == jnp.bfloat16:
                 d_table_chunk = summed_outer_products(d_logits[0, 0], x[0, 0])

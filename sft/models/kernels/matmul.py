@@ -1,4 +1,4 @@
-"""Matrix products of activations and weights, in the forms that XLA runs fastest on a CPU.
+"""Matrix products of activations and weights. On one CPU they go to BLAS, or take the forms that XLA runs fastest.
 
 On a CPU, XLA multiplies bfloat16 natively only if the result is float32, and it calls its AVX-512 library only if the
 left operand is contiguous along the contracted axis. JAX's own gradient of a matmul meets neither condition, so the
@@ -6,21 +6,37 @@ backward pass is written out.
 """
 
 import functools
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax.experimental.layout import Layout, with_layout_constraint
-from jaxtyping import Array, Float
+from jaxtyping import Array, Bool, Float
 
+from sft.models.kernels import blas
 from sft.process import has_avx512
 from sft.sharding import ways
 
-FEW_ROWS = 64
+
+class Hints(NamedTuple):
+    """What lets BLAS do less."""
+
+    stored: blas.Stored | None = None
+    """Where the matrix was sliced and cast from. It gets no gradient."""
+    needed: Bool[Array, "*rows"] | None = None
+    """The rows whose results are used. The others may come out as zeros."""
 
 
-def matmul(x: Float[Array, "*rows inputs"], matrix: Array, *, transposed: bool) -> Float[Array, "*rows outputs"]:
+def matmul(
+    x: Float[Array, "*rows inputs"], matrix: Array, *, transposed: bool, hints: Hints | None = None
+) -> Float[Array, "*rows outputs"]:
     """`matrix` is [inputs, outputs], or [outputs, inputs] if `transposed`."""
+    if uses_blas(x.dtype, x.size // x.shape[-1], matrix):
+        stored, needed = hints or Hints()
+        stored = jax.lax.stop_gradient(stored or blas.Stored(matrix[None]))
+        needed = jnp.ones(x.shape[:-1], bool) if needed is None else needed
+        result: Any = _by_blas(x, matrix.astype(x.dtype), stored, needed, transposed)
+        return result
     # Flattening a sharded sequence axis into the batch would move data between devices.
     rows = x.reshape(-1, x.shape[-1]) if ways("activation_length") == 1 else x
     y: Any = _on_cpu(rows, matrix, transposed) if is_one_cpu() else rows @ (matrix.T if transposed else matrix)
@@ -32,6 +48,12 @@ def summed_outer_products(a: Float[Array, "rows m"], b: Float[Array, "rows n"]) 
     # Copying `a` into the transposed layout pays only with AVX-512: an EPYC without it measured slower with the copy.
     # Fixing the result's layout keeps XLA from swapping the operands, which makes a narrow matmul several times slower.
     return _row_major(_product(_row_major(a.T) if has_avx512() else a.T, b, False))
+
+
+def uses_blas(dtype: Any, rows: int, matrix: Array) -> bool:
+    """For `rows` of this dtype."""
+    is_float32 = jnp.dtype(dtype) == jnp.float32
+    return is_one_cpu() and is_float32 and blas.can_read(matrix) and blas.is_faster(rows, matrix.shape)
 
 
 def is_one_cpu() -> bool:
@@ -60,7 +82,7 @@ def _matrix_gradient(a: Array, b: Array) -> Array:
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(2,))
 def _on_cpu(x: Array, matrix: Array, transposed: bool) -> Array:
-    if transposed and 1 < len(x) <= FEW_ROWS and x.dtype == jnp.float32:
+    if transposed and 1 < len(x) <= blas.FEW_ROWS and x.dtype == jnp.float32:
         # The library repacks its right operand in each call. For a decode step's few rows, that must not be the matrix.
         return _row_major(_product(matrix, _row_major(x.T), False)).T
     return _forward(x, matrix, transposed)[0]
@@ -77,3 +99,22 @@ def _backward(transposed: bool, residuals: Any, d_y: Array) -> Any:
 
 
 _on_cpu.defvjp(_forward, _backward)
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(4,))
+def _by_blas(x: Array, matrix: Array, stored: blas.Stored, needed: Array, transposed: bool) -> Array:
+    """`matrix` is only there to take the gradient. Nothing reads it, so XLA drops the slice and cast that make it."""
+    return blas.product(x, stored, needed, transposed=transposed)
+
+
+def _blas_forward(x: Array, matrix: Array, stored: blas.Stored, needed: Array, transposed: bool) -> Any:
+    return blas.product(x, stored, needed, transposed=transposed), (x, stored, needed)
+
+
+def _blas_backward(transposed: bool, residuals: Any, d_y: Array) -> Any:
+    x, stored, needed = residuals
+    d_matrix = blas.summed_outer_products(*((d_y, x) if transposed else (x, d_y)), needed)
+    return blas.product(d_y, stored, needed, transposed=not transposed), d_matrix, None, None
+
+
+_by_blas.defvjp(_blas_forward, _blas_backward)

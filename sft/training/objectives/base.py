@@ -13,6 +13,7 @@ from sft.data.batching.batches import Batch, Tokens
 from sft.data.batching.split import Split
 from sft.models.decoder import RESIDUAL_AXES, Decoder, Forward
 from sft.models.kernels.loss import chunk_size, token_log_probs
+from sft.models.kernels.matmul import uses_blas
 from sft.sharding import Layout, constrain
 
 # The one sum that is not a scalar: the layers' `ExpertLoad`. It becomes the moe/* metrics.
@@ -33,13 +34,23 @@ class Model(Protocol):
     teacher: Decoder | None
 
     def forward(
-        self, input_tokens: Any, positions: Any, segment_ids: Any, subtree_ends: Any = None, copies: Any = None
+        self,
+        input_tokens: Any,
+        positions: Any,
+        segment_ids: Any,
+        subtree_ends: Any = None,
+        copies: Any = None,
+        needed: Any = None,
     ) -> Forward: ...
 
 
 def predict(model: Model | Decoder, batch: Tokens) -> Forward:
-    """Runs the model. The hidden state in each place is the one that predicts `batch.targets` there."""
-    result = model.forward(batch.ids, batch.positions, batch.segment_ids, batch.subtree_ends, copies=batch.copies)
+    """Runs the model. Where `batch.weights` is not 0, the hidden state is the one that predicts `batch.targets`."""
+    needed = jnp.asarray(batch.weights != 0)
+    if batch.sources is not None:
+        needed = jax.vmap(lambda row, sources: jnp.zeros_like(row).at[sources].max(row))(needed, batch.sources)
+    inputs = batch.ids, batch.positions, batch.segment_ids, batch.subtree_ends
+    result = model.forward(*inputs, copies=batch.copies, needed=needed)
     if batch.sources is None:
         return result
     hidden = jnp.take_along_axis(result.hidden, batch.sources[..., None], axis=1, mode="promise_in_bounds")
@@ -114,4 +125,7 @@ def example_losses(batch: Batch, results: Mapping[str, np.ndarray]) -> np.ndarra
 
 
 def loss_options(model: Decoder) -> dict[str, Any]:
-    return {"cap": model.spec.logit_soft_cap, "chunk": chunk_size(model.kernel.platform)}
+    chunk = chunk_size(model.kernel.platform)
+    if uses_blas(model.dtype, chunk, model.embedding[...]):
+        chunk *= 2  # BLAS skips a chunk's padding, and holds no second copy of the table.
+    return {"cap": model.spec.logit_soft_cap, "chunk": chunk}

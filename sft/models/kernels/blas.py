@@ -1,0 +1,107 @@
+"""Large float32 products on one CPU, by the OpenBLAS that SciPy brings, unless a trial finds XLA's much faster.
+
+Unlike XLA's, these read a layer's matrix where it is stored, and skip the rows that are not needed.
+"""
+
+import ctypes
+import functools
+import logging
+import timeit
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float, Int
+
+log = logging.getLogger(__name__)
+
+LIBRARY = next(Path(__file__).with_name("native").glob("_blas*.so"), None)
+# A matrix with a shorter side, such as an adapter's, is left to XLA.
+LEAST_SIDE = 128
+# A product of so few rows takes as long as reading its matrix, which XLA would first copy.
+FEW_ROWS = 64
+# XLA must be this many times as fast in the trial, since its copies and unneeded rows are not in that.
+XLA_MARGIN = 1.25
+TRIAL_ROWS, TRIAL_SIDE, TRIAL_ROUNDS = 512, 1024, 8
+
+
+class Stored(NamedTuple):
+    """Where a matrix is: `matrices[index]`, in float32 or bfloat16."""
+
+    matrices: Float[Array, "count _m _n"]
+    index: Int[Array, ""] | int = 0
+
+
+def is_faster(rows: int, matrix_shape: tuple[int, ...]) -> bool:
+    return min(matrix_shape) >= LEAST_SIDE and _is_loaded() and (rows <= FEW_ROWS or _wins_trial())
+
+
+def can_read(matrices: Array) -> bool:
+    return matrices.dtype in (jnp.float32, jnp.bfloat16)
+
+
+def product(
+    x: Float[Array, "*rows inputs"], matrix: Stored, needed: Bool[Array, "*rows"], *, transposed: bool
+) -> Float[Array, "*rows outputs"]:
+    """`x @ matrix`, or `x @ matrix.T`. A row that is not `needed` is either that or zeros."""
+    result = jax.ShapeDtypeStruct((needed.size, matrix.matrices.shape[1 if transposed else 2]), jnp.float32)
+    call = jax.ffi.ffi_call("sft_rows_times_matrix", result, vmap_method="sequential")
+    y = call(_flat(x), matrix.matrices, jnp.int32(matrix.index), needed.ravel(), transposed=transposed)
+    return y.reshape(*x.shape[:-1], -1)
+
+
+def summed_outer_products(
+    a: Float[Array, "*rows m"], b: Float[Array, "*rows n"], needed: Bool[Array, "*rows"], total: Array | None = None
+) -> Float[Array, "... m n"]:
+    """`a.T @ b`, added to `total` in its own memory. Rows that are not `needed` must add nothing."""
+    result = jax.ShapeDtypeStruct((a.shape[-1], b.shape[-1]) if total is None else total.shape, jnp.float32)
+    totals, aliases = ([], {}) if total is None else ([total], {3: 0})
+    call = jax.ffi.ffi_call("sft_summed_outer_products", result, vmap_method="sequential", input_output_aliases=aliases)
+    return call(_flat(a), _flat(b), needed.ravel(), *totals)
+
+
+def _flat(x: Array) -> Array:
+    return x.reshape(-1, x.shape[-1])
+
+
+@functools.cache
+def _is_loaded() -> bool:
+    """False if `pip install` had no compiler, or if SciPy has another library, as on macOS."""
+    from scipy.linalg import cython_blas
+
+    set_threads = getattr(ctypes.CDLL(cython_blas.__file__), "openblas_set_num_threads_local", None)
+    if LIBRARY is None or set_threads is None:
+        return False
+    library = ctypes.CDLL(str(LIBRARY))
+    library.sft_use_blas(*(_address(cython_blas.__pyx_capi__[name]) for name in ("sgemm", "sgemv")), set_threads)
+    for name in ("sft_rows_times_matrix", "sft_summed_outer_products"):
+        jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(getattr(library, name)), platform="cpu")
+    return True
+
+
+def _address(capsule: Any) -> ctypes.c_void_p:
+    name = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(("PyCapsule_GetName", ctypes.pythonapi))
+    pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
+    return ctypes.c_void_p(pointer(("PyCapsule_GetPointer", ctypes.pythonapi))(capsule, name(capsule)))
+
+
+@functools.cache
+def _wins_trial() -> bool:
+    """The two take turns, and each counts its best time, so that other work on the machine misleads neither."""
+
+    def by_blas(x: Array, matrix: Array) -> Array:
+        return product(x, Stored(matrix[None]), jnp.ones(len(x), bool), transposed=True)
+
+    with jax.core.eval_context():  # The first caller is being traced.
+        factors = [jax.device_put(np.ones((rows, TRIAL_SIDE), np.float32)) for rows in (TRIAL_ROWS, TRIAL_SIDE)]
+        programs = [jax.jit(function).lower(*factors).compile() for function in (by_blas, jnp.inner)]
+        runs = [lambda program=program: program(*factors).block_until_ready() for program in programs]
+        seconds = np.min([[timeit.timeit(run, number=1) for run in runs] for _ in range(TRIAL_ROUNDS)], axis=0)
+    ours, xla = 2 * TRIAL_ROWS * TRIAL_SIDE**2 / seconds / 1e9
+    wins = XLA_MARGIN * ours > xla
+    log.info(
+        "Matmuls: %s. In a trial OpenBLAS ran %.0f GFLOP/s, and XLA %.0f.", "OpenBLAS" if wins else "XLA", ours, xla
+    )
+    return wins

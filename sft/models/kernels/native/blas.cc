@@ -1,0 +1,222 @@
+// Matrix products for jax.ffi. A BLAS library multiplies; this file gives it tiles, one at a time on each of XLA's
+// threads. The library's own threads would spin beside XLA's after each product.
+
+#include <cstring>
+#include <mutex>
+#include <vector>
+
+#include "threads.h"
+
+namespace sft {
+namespace {
+
+// Fortran's interface: matrices are column-major, and all arguments are pointers.
+using Sgemm = void(const char* transpose_a, const char* transpose_b, const int* m, const int* n, const int* k,
+                   const float* alpha, const float* a, const int* a_stride, const float* b, const int* b_stride,
+                   const float* beta, float* c, const int* c_stride);
+using Sgemv = void(const char* transpose, const int* m, const int* n, const float* alpha, const float* a,
+                   const int* a_stride, const float* x, const int* x_stride, const float* beta, float* y,
+                   const int* y_stride);
+// Returns the number of threads from before.
+using SetThreads = int(int);
+
+Sgemm* sgemm;
+Sgemv* sgemv;
+SetThreads* set_threads;
+
+// OpenBLAS has buffers for a fixed number of callers, and a thread needs some work to be worth waking.
+constexpr int64_t kMostThreads = 64, kLeastThreadWork = 1 << 15;
+// These bound the copy of a bfloat16 matrix that a thread widens at once.
+constexpr int64_t kMostTileColumns = 1024, kMostTileDepth = 2048;
+// With few rows, a tile has few columns, so that its part of the matrix stays in the cache from widening to multiplying.
+constexpr int64_t kColumnsPerRow = 4, kLeastTileColumns = 48;
+// The library copies a value of either factor in the time of about this many multiplications.
+constexpr int64_t kPackingCost = 16;
+
+// While any exists, the library runs in its caller's thread. After the last, it is left as it was found.
+class SingleThreaded {
+ public:
+  SingleThreaded() {
+    std::lock_guard lock(mutex_);
+    if (users_++ == 0) before_ = set_threads(1);
+  }
+  ~SingleThreaded() {
+    std::lock_guard lock(mutex_);
+    if (--users_ == 0) set_threads(before_);
+  }
+
+ private:
+  static inline std::mutex mutex_;
+  static inline int users_ = 0, before_ = 0;
+};
+
+int64_t CeilDiv(int64_t a, int64_t b) { return (a + b - 1) / b; }
+
+#if defined(__x86_64__) && defined(__GLIBC__)
+__attribute__((target_clones("avx512f", "avx2", "default")))
+#endif
+void Widen(const uint16_t* from, float* to, int64_t count) {
+  for (int64_t i = 0; i < count; ++i) {
+    const uint32_t bits = uint32_t{from[i]} << 16;
+    std::memcpy(to + i, &bits, sizeof bits);
+  }
+}
+
+// A row-major factor, or the transpose of one.
+struct Factor {
+  const void* data;
+  int64_t stride;
+  bool is_transposed, is_bfloat16 = false;
+
+  Factor Transposed() const { return {data, stride, !is_transposed, is_bfloat16}; }
+
+  // The part of `rows` x `columns` from (row, column) on, in float32. `buffer` holds it if it had to be widened.
+  Factor Part(int64_t row, int64_t column, int64_t rows, int64_t columns, std::vector<float>& buffer) const {
+    if (is_transposed) std::swap(row, column), std::swap(rows, columns);
+    if (!is_bfloat16) return {static_cast<const float*>(data) + row * stride + column, stride, is_transposed};
+    buffer.resize(std::max<size_t>(buffer.size(), rows * columns));
+    const uint16_t* first = static_cast<const uint16_t*>(data) + row * stride + column;
+    for (int64_t i = 0; i < rows; ++i) Widen(first + i * stride, buffer.data() + i * columns, columns);
+    return {buffer.data(), columns, is_transposed};
+  }
+};
+
+// c = a b + beta c, for float32 factors. Row-major matrices are the transposes of column-major ones, so b comes first.
+void Multiply(int m, int n, int k, const Factor& a, const Factor& b, float beta, float* c, int c_stride) {
+  const float one = 1, *a_data = static_cast<const float*>(a.data), *b_data = static_cast<const float*>(b.data);
+  const int a_stride = a.stride, b_stride = b.stride, contiguous = 1;
+  const char *a_form = a.is_transposed ? "T" : "N", *b_form = b.is_transposed ? "T" : "N";
+  if (m == 1 && !a.is_transposed && b.is_transposed) {
+    return sgemv("T", &k, &n, &one, b_data, &b_stride, a_data, &contiguous, &beta, c, &contiguous);
+  }
+  sgemm(b_form, a_form, &n, &m, &k, &one, b_data, &b_stride, a_data, &a_stride, &beta, c, &c_stride);
+}
+
+// The rows of an array that a product takes: all up to the last needed one, or only the needed ones if those are few.
+struct Rows {
+  explicit Rows(ffi::Buffer<ffi::PRED> needed) {
+    for (size_t row = 0; row < needed.element_count(); ++row) {
+      if (needed.typed_data()[row]) picked.push_back(row);
+    }
+    count = picked.empty() ? 0 : picked.back() + 1;
+    if (4 * picked.size() >= 3 * static_cast<size_t>(count)) picked.clear();
+    else count = picked.size();
+  }
+
+  // These rows of `array`. `copy` holds them if they are not its first ones.
+  const float* Of(ffi::Buffer<ffi::F32> array, std::vector<float>& copy) const {
+    const int64_t width = array.dimensions()[1];
+    copy.reserve(picked.size() * width);
+    for (int64_t row : picked) {
+      copy.insert(copy.end(), array.typed_data() + row * width, array.typed_data() + (row + 1) * width);
+    }
+    return picked.empty() ? array.typed_data() : copy.data();
+  }
+
+  int64_t count;
+  std::vector<int64_t> picked;
+};
+
+// c = a b + beta c, where a is m x k and b is k x n. With `c_rows` or a transposed b, beta must be 0.
+struct Product {
+  int64_t m, n, k;
+  Factor a, b;
+  float beta, *c;
+  // If there are any: the row of c for each row of the result.
+  std::vector<int64_t> c_rows;
+  // What a and b point to, if they are copies.
+  std::vector<float> a_copy, b_copy;
+  int64_t tile_rows, tile_columns;
+
+  // Chooses the tiles with which `threads` finish soonest, and returns their number.
+  int64_t ChooseTiles(int64_t threads) {
+    const int64_t fewest = CeilDiv(n, std::clamp(kColumnsPerRow * m, kLeastTileColumns, kMostTileColumns));
+    int64_t least_cost = INT64_MAX;
+    for (int64_t down = 1; down <= std::min(threads, CeilDiv(m, kPackingCost)); ++down) {
+      for (int64_t across = fewest; across < fewest + threads; ++across) {
+        const int64_t rows = CeilDiv(m, down), columns = CeilDiv(n, across);
+        const int64_t cost = CeilDiv(down * across, threads) * (rows * columns + kPackingCost * (rows + columns));
+        if (cost < least_cost) least_cost = cost, tile_rows = rows, tile_columns = columns;
+      }
+    }
+    return CeilDiv(m, tile_rows) * CeilDiv(n, tile_columns);
+  }
+
+  void RunTile(int64_t tile) const {
+    thread_local std::vector<float> widened, result;
+    const int64_t across = CeilDiv(n, tile_columns), row = tile / across * tile_rows;
+    const int64_t column = tile % across * tile_columns;
+    const int64_t rows = std::min(tile_rows, m - row), columns = std::min(tile_columns, n - column);
+    // The library copies a transposed right factor slowly, so for few rows it is given the product's transpose.
+    const bool swaps = b.is_transposed && 1 < rows && 4 * rows <= k, is_in_place = c_rows.empty() && !swaps;
+    if (!is_in_place) result.resize(std::max<size_t>(result.size(), rows * columns));
+    const int64_t step = b.is_bfloat16 ? CeilDiv(k, CeilDiv(k, kMostTileDepth)) : k;
+    for (int64_t done = 0; done < k; done += step) {
+      const int64_t depth = std::min(step, k - done);
+      const Factor left = a.Part(row, done, rows, depth, widened), right = b.Part(done, column, depth, columns, widened);
+      const float kept = done ? 1 : beta;
+      if (is_in_place) Multiply(rows, columns, depth, left, right, kept, c + row * n + column, n);
+      else if (swaps) Multiply(columns, rows, depth, right.Transposed(), left.Transposed(), kept, result.data(), rows);
+      else Multiply(rows, columns, depth, left, right, kept, result.data(), columns);
+    }
+    for (int64_t i = 0; i < rows && !is_in_place; ++i) {
+      float* to = c + (c_rows.empty() ? row + i : c_rows[row + i]) * n + column;
+      for (int64_t j = 0; j < columns; ++j) to[j] = result[swaps ? j * rows + i : i * columns + j];
+    }
+  }
+};
+
+ffi::Future Run(ffi::ThreadPool& pool, Product product) {
+  const int64_t work = product.m * product.n * product.k;
+  if (work == 0) return RunJob(pool, 1, 0, 1, [](auto& job) { job.TakeItems([](int64_t) {}); });
+  const int64_t threads = std::clamp<int64_t>(pool.num_threads(), 1, std::min(kMostThreads, CeilDiv(work, kLeastThreadWork)));
+  const int64_t tiles = product.ChooseTiles(threads);
+  return RunJob(pool, threads, std::move(product), tiles, [](Job<Product>& job) {
+    SingleThreaded while_working;
+    job.TakeItems([&](int64_t tile) { job.problem.RunTile(tile); });
+  });
+}
+
+using Input = ffi::Buffer<ffi::F32>;
+using Output = ffi::ResultBuffer<ffi::F32>;
+using Needed = ffi::Buffer<ffi::PRED>;
+
+// y = x matrices[index], with that matrix transposed if asked.
+ffi::Future RowsTimesMatrix(ffi::ThreadPool pool, bool transposed, Input x, ffi::AnyBuffer matrices,
+                            ffi::BufferR0<ffi::S32> index, Needed needed, Output y) {
+  Rows rows(needed);
+  Product p = {rows.count, y->dimensions()[1], x.dimensions()[1]};
+  const size_t matrix_bytes = matrices.size_bytes() / matrices.dimensions()[0];
+  const char* matrix = static_cast<const char*>(matrices.untyped_data()) + *index.typed_data() * matrix_bytes;
+  p.a = {rows.Of(x, p.a_copy), p.k, false};
+  p.b = {matrix, matrices.dimensions()[2], transposed, matrices.element_type() == ffi::BF16};
+  p.c = y->typed_data(), p.c_rows = std::move(rows.picked);
+  std::fill(p.c + (p.c_rows.empty() ? p.m * p.n : 0), p.c + y->element_count(), 0.f);
+  return Run(pool, std::move(p));
+}
+
+// total = a' b. With a further argument, which is the same buffer as total, the product is added to that.
+ffi::Future SummedOuterProducts(ffi::ThreadPool pool, Input a, Input b, Needed needed, ffi::RemainingArgs before,
+                                Output total) {
+  const Rows rows(needed);
+  Product p = {a.dimensions()[1], b.dimensions()[1], rows.count};
+  p.a = {rows.Of(a, p.a_copy), p.m, true}, p.b = {rows.Of(b, p.b_copy), p.n, false};
+  p.beta = before.size(), p.c = total->typed_data();
+  if (rows.count == 0 && before.empty()) std::fill_n(p.c, total->element_count(), 0.f);
+  return Run(pool, std::move(p));
+}
+
+}  // namespace
+
+extern "C" void sft_use_blas(Sgemm* gemm, Sgemv* gemv, SetThreads* threads) {
+  sgemm = gemm, sgemv = gemv, set_threads = threads;
+}
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(sft_rows_times_matrix, RowsTimesMatrix,
+                              ffi::Ffi::Bind().Ctx<ffi::ThreadPool>().Attr<bool>("transposed").Arg<Input>()
+                                  .Arg<ffi::AnyBuffer>().Arg<ffi::BufferR0<ffi::S32>>().Arg<Needed>().Ret<Input>());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(sft_summed_outer_products, SummedOuterProducts,
+                              ffi::Ffi::Bind().Ctx<ffi::ThreadPool>().Arg<Input>().Arg<Input>().Arg<Needed>()
+                                  .RemainingArgs().Ret<Input>());
+
+}  // namespace sft

@@ -1,0 +1,90 @@
+"""The CPU's products through BLAS, against NumPy's and in training against PyTorch."""
+
+import ctypes
+import shutil
+import sys
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import torch
+from hypothesis import example, given, settings
+from hypothesis import strategies as st
+from scipy.linalg import cython_blas
+
+from sft.models.kernels import blas
+from tests import reference, tiny
+from tests.training.test_parity import with_our_adapters
+
+pytestmark = pytest.mark.skipif(
+    not shutil.which("c++") or sys.platform != "linux", reason="needs a compiler, and SciPy's OpenBLAS"
+)
+
+
+@pytest.fixture(autouse=True, scope="module")
+def loaded():
+    assert blas.is_faster(1, (blas.LEAST_SIDE, blas.LEAST_SIDE))
+
+
+SIDES = st.tuples(st.integers(1, 300), st.integers(1, 200), st.integers(1, 200))
+
+
+@settings(max_examples=8)
+@example(sides=(1, 576, 1536), share=1, transposed=True, dtype=jnp.bfloat16)
+@example(sides=(1, 70, 50), share=1, transposed=False, dtype=jnp.float32)
+@example(sides=(90, 4500, 1100), share=0.3, transposed=False, dtype=jnp.bfloat16)
+@example(sides=(90, 4500, 33), share=0.9, transposed=True, dtype=jnp.bfloat16)
+@example(sides=(7, 9, 11), share=0, transposed=True, dtype=jnp.float32)
+@given(
+    sides=SIDES,
+    share=st.sampled_from([0.1, 0.5, 0.9, 1]),
+    transposed=st.booleans(),
+    dtype=st.sampled_from([jnp.float32, jnp.bfloat16]),
+)
+def test_the_needed_rows_products_are_numpys(sides, share, transposed, dtype):
+    (rows, inputs, outputs), rng = sides, np.random.default_rng(sides)
+    x, d_y = (rng.standard_normal((rows, size), np.float32) for size in (inputs, outputs))
+    matrices, needed = rng.standard_normal((3, inputs, outputs)).astype(dtype), rng.random(rows) < share
+    total, d_y = rng.standard_normal((inputs, outputs), np.float32), d_y * needed[:, None]
+
+    @jax.jit
+    def products(x, stack, needed, d_y, total):
+        sums = [blas.summed_outer_products(x, d_y, needed, *before) for before in ([], [total])]
+        return blas.product(x, blas.Stored(stack, 2), needed, transposed=transposed), *sums
+
+    y, outer, added = map(np.asarray, products(x, matrices.mT if transposed else matrices, needed, d_y, total))
+    expected = x @ matrices[2].astype(np.float32)
+    expected[~needed & ~y.any(axis=1)] = 0
+    for ours, theirs in [(y, expected), (outer, x.T @ d_y), (added, total + x.T @ d_y)]:
+        np.testing.assert_allclose(ours, theirs, rtol=0, atol=1e-5 * max(1, np.abs(theirs).max()))
+
+
+def test_scipy_keeps_its_threads():
+    set_threads = ctypes.CDLL(cython_blas.__file__).openblas_set_num_threads_local
+    before = set_threads(2)
+    blas.product(jnp.ones((1, 4)), blas.Stored(jnp.ones((1, 4, 4))), jnp.ones(1, bool), transposed=True).item(0)
+    assert set_threads(before) == 2
+
+
+@pytest.mark.parametrize(("margin", "wins"), [(1e3, True), (1e-3, False)])
+def test_the_trial_runs_inside_a_trace_and_decides_only_for_many_rows(monkeypatch, margin, wins):
+    monkeypatch.setattr(blas, "XLA_MARGIN", margin)
+    monkeypatch.setattr(blas, "_wins_trial", blas._wins_trial.__wrapped__)
+    shape = blas.LEAST_SIDE, blas.LEAST_SIDE
+    assert jax.jit(lambda: [blas.is_faster(blas.FEW_ROWS + more, shape) for more in (0, 1)])() == [True, wins]
+
+
+@pytest.mark.parametrize("lora", [False, True])
+def test_training_through_blas_matches_pytorch(finetune, tmp_path, chats, eval_chats, monkeypatch, lora):
+    """Rows have padding, shared prefixes and unsupervised tokens. With LoRA the base is read as bfloat16."""
+    calls, product = [], blas.product
+    monkeypatch.setattr(blas, "product", lambda *given, **named: calls.append(given[1]) or product(*given, **named))
+    monkeypatch.setattr(blas, "is_faster", lambda rows, shape: min(shape) > 4)
+    folder = tiny.save_model("llama", tmp_path / "narrow", torch.bfloat16)
+    adapters = {"enable_lora": True, "lora_rank": 4, "lora_alpha": 4} if lora else {}
+    packed = {"packing": True, "enable_data_shuffling": True, "max_target_length": 640}
+    run = finetune(model=folder, steps=None, num_epoch=1, per_device_batch_size=2, lora=adapters, **packed)
+    model = with_our_adapters(folder, adapters)[0] if lora else reference.load(folder)
+    reference.assert_matches(run, reference.train(model, chats, eval_chats, (24,)))
+    assert {str(stored.matrices.dtype) for stored in calls} == {"bfloat16" if lora else "float32"}
