@@ -2,9 +2,15 @@
 
 import io
 from pathlib import Path, PurePath
-from typing import Any
+from typing import Any, Protocol
 
 CODECS = {".gz": "gzip", ".zst": "zstd"}
+
+
+class Openable(Protocol):
+    """A `Path`, or a file in a store."""
+
+    def open(self, mode: Any, /) -> Any: ...
 
 
 def plain_name(name: str) -> str:
@@ -12,14 +18,14 @@ def plain_name(name: str) -> str:
     return name.rpartition(".")[0] if _codec(name) else name
 
 
-def open_bytes(path: Path, name: str) -> io.BufferedReader:
+def open_bytes(path: Openable, name: str) -> io.BufferedReader:
     """The content of the file at `path`, decompressed as `name` says."""
     codec = _codec(name)
     if codec is None:
         return path.open("rb")
     import pyarrow  # Slow to import, and most files need no codec.
 
-    return io.BufferedReader(pyarrow.input_stream(path, compression=codec))
+    return io.BufferedReader(pyarrow.input_stream(path.open("rb"), compression=codec))
 
 
 def create_bytes(path: Path, name: str) -> Any:

@@ -153,6 +153,8 @@ class DataKeys(Section):
     """Shuffle each epoch. False keeps file order."""
     data_shuffle_seed: Seed = 0
     """Seed of the shuffle."""
+    streaming: bool = False
+    """Read the training data as the run goes, with no first pass and in flat memory. Needs `steps`. Allows `gs://`."""
     data_cache_dir: str | None = "~/.cache/sft-jax/tokens"
     """Where the tokens of data over 1 MiB are kept between runs; empty turns that off."""
 

@@ -11,7 +11,7 @@ from typing import TextIO
 
 import chardet
 
-from sft.config.compression import open_bytes
+from sft.config.compression import Openable, open_bytes
 from sft.errors import UserError
 
 log = logging.getLogger(__name__)
@@ -28,7 +28,7 @@ NON_ASCII = re.compile(rb"[\x80-\xff]+")
 
 @contextlib.contextmanager
 def open_text(
-    path: str | Path,
+    path: str | Openable,
     encoding: str | None = None,
     *,
     name: str | None = None,
@@ -39,7 +39,9 @@ def open_text(
     With no `encoding`, it is detected. A failure to open or to read the file is a `UserError`, which offers
     `encoding_key` if a key sets this file's encoding. `name` is for a download, whose path lacks the file's ending.
     """
-    name, path = name or str(path), Path(path).expanduser()
+    name = name or str(path)
+    if isinstance(path, str | Path):
+        path = Path(path).expanduser()
     try:
         if not encoding:
             with open_bytes(path, name) as file:

@@ -78,7 +78,7 @@ NEEDS: list[tuple[str, Callable[[Config], object], str]] = [
         "text data, in place of dataset_type=synthetic",
         lambda c: c.dataset_type != "synthetic",
         "tokenizer_path chat_template_path chat_template_kwargs train_data_columns data_encoding skip_bad_rows "
-        "system_prompt prompt_template",
+        "system_prompt prompt_template streaming",
     ),
 ]
 

@@ -1,6 +1,7 @@
 """Counting everything that happened to the records on their way to tokens."""
 
-from dataclasses import dataclass, field
+from collections import Counter
+from dataclasses import dataclass, field, replace
 
 from sft.errors import printable
 
@@ -57,6 +58,28 @@ class Audit:
     def note_unused(self, what: str, key: str) -> None:
         counts = self.unused.setdefault(what, {})
         counts[key] = counts.get(key, 0) + 1
+
+    def plus(self, later: "Audit") -> "Audit":
+        """The audit of both stretches of a stream. A message about a file counts once, however often it is opened."""
+        counts = dict(self.counts)
+        for kind, count in later.counts.items():
+            before = counts.get(kind, 0)
+            counts[kind] = before + count if kind in NOTES | REMARKS else max(before, count)
+        unused = {
+            what: dict(Counter(self.unused.get(what)) + Counter(later.unused.get(what)))
+            for what in self.unused | later.unused
+        }
+        cut = self.supervised_tokens_cut + later.supervised_tokens_cut
+        longest = max(self.longest, later.longest)
+        return Audit(self.rows + later.rows, longest, cut, counts, later.first | self.first, unused)
+
+    def without_kinds_of(self, other: "Audit") -> "Audit":
+        return replace(
+            self,
+            supervised_tokens_cut=0 if other.supervised_tokens_cut else self.supervised_tokens_cut,
+            counts={kind: count for kind, count in self.counts.items() if kind not in other.counts},
+            unused={what: keys for what, keys in self.unused.items() if what not in other.unused},
+        )
 
     def remarks(self) -> list[str]:
         return list(map(printable, self._counted(REMARKS)))

@@ -39,8 +39,8 @@ def tokenize_once(
 ) -> tuple[Examples, Audit, dict[str, str]]:
     """The examples, their audit and the roles of the columns. `chosen` names the columns to read, if the user did."""
     names = tuple(source.name for source in sources)
-    size = sum(source.path.stat().st_size for source in sources if source.path)
-    if config.data_cache_dir and size >= SMALLEST_CACHED_BYTES:
+    is_local = all(source.path for source in sources)  # Other sources have no digest for the key.
+    if config.data_cache_dir and is_local and sum(source.size for source in sources) >= SMALLEST_CACHED_BYTES:
         folder = Path(config.data_cache_dir).expanduser() / _key(sources, renderer, config, chosen, limits)
         try:
             if not _is_whole(folder):

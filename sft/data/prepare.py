@@ -24,9 +24,11 @@ from sft.data.dialects.header import TrainingHeader
 from sft.data.dialects.shapes import SYSTEM_WORDS
 from sft.data.examples import Examples
 from sft.data.files.cells import plain_value
-from sft.data.files.discover import find_files
-from sft.data.files.sources import Source, file_source, hub_sources, object_source
+from sft.data.files.sources import Source, find_sources, hub_sources, object_source
 from sft.data.lengths.limits import Limits
+from sft.data.streaming.advice import suggest_streaming
+from sft.data.streaming.sample import Stream, take_sample
+from sft.data.tokenize import Tokenization
 from sft.errors import UserError, printable
 from sft.rendering.renderer import Renderer
 from sft.rendering.tokenizer import load_renderer
@@ -45,6 +47,8 @@ class Data:
     limits: Limits = field(default_factory=Limits)
     held_out: list[int] | None = None
     """With `eval_holdout_fraction`: the digests of the eval split's records."""
+    stream: Stream | None = None
+    """With `streaming`: all of the training data, of which `train` has only a first sample."""
 
     @property
     def splits(self) -> list[Split]:
@@ -124,6 +128,13 @@ def prepare_data(
     if config.is_demo and train:
         log.info("No train_file was given, so this is the demo set: made-up orders to be logged as JSON records.")
     renderer = load_renderer(config)
+    stream, header = None, TrainingHeader(config.train_data_columns, config.prompt_template)
+    if train and config.streaming:
+        whole = inputs["train"]
+        sample = take_sample(whole.sources, list(whole.sets.values()) or [range(len(whole.sources))], header)
+        stream, inputs["train"] = Stream(whole.sources, header, sample), replace(whole, sources=sample.sources)
+    elif train:
+        suggest_streaming(inputs["train"].sources, header, Tokenization(renderer, config, header.chosen, limits))
     splits = {name: _read_split(name, inputs[name], renderer, config, limits) for name in names if inputs[name].sources}
     if limits.row_may_grow and splits:
         shares = config.shares_prefixes and config.packing
@@ -132,8 +143,7 @@ def prepare_data(
         for name, split in splits.items():
             index = split.examples.index
             if limits.text > text_length and (index["is_text"] & index["continues"]).any():
-                again = _find_inputs(name, config, objects, config.hf_access_token)
-                split = _read_split(name, again, renderer, config, limits)
+                split = _read_split(name, inputs[name], renderer, config, limits)
             splits[name] = replace(split, packing=replace(split.packing, capacity=row))
     for name, split in splits.items():
         splits[name] = replace(split, read_records=functools.partial(_read_records, name, config, objects))
@@ -143,7 +153,9 @@ def prepare_data(
         records = np.unique(splits["eval"].examples.index["record"]).tolist()
     for split in splits.values():
         _check_no_set_is_empty(split)
-    return Data(splits.get("train"), splits.get("eval"), renderer, limits, records)
+    if stream:
+        splits["train"] = replace(splits["train"], is_sample=not stream.sample.is_whole)
+    return Data(splits.get("train"), splits.get("eval"), renderer, limits, records, stream)
 
 
 def whole_records(config: Config, objects: Mapping[str, Any]) -> Examples:
@@ -163,7 +175,7 @@ def check_files_exist(config: DataKeys, objects: Mapping[str, Any]) -> None:
     for split in ("train", "eval"):
         if f"{split}_file" not in objects:
             for pattern in config.files(split):
-                find_files(f"{split}_file", pattern, config)
+                find_sources(f"{split}_file", pattern, config)
 
 
 def _read_records(split: str, config: Config, objects: Mapping[str, Any]) -> Iterator[tuple[tuple[int, int], Any]]:
@@ -224,8 +236,8 @@ def _inputs_of_sets(key: str, named: Mapping[str, Any], config: DataKeys) -> _In
     for name, given in named.items():
         first = len(sources)
         if isinstance(given, str | os.PathLike):
-            paths, remark = find_files(key, os.fspath(given), config)
-            sources += [file_source(path, config.data_encoding) for path in paths]
+            found, remark = find_sources(key, os.fspath(given), config)
+            sources += found
             remarks += [remark] if remark else []
         else:
             sources.append(object_source(f"{key}[{name}]", given))

@@ -13,6 +13,7 @@ from sft.config.load import flatten
 from sft.config.objects import FROM_PYTHON, Objects, take_objects
 from sft.config.presets import find_preset
 from sft.config.schema import Config, Step
+from sft.config.streaming import check_can_stream
 from sft.config.unused import warn_of_unused_keys
 from sft.data.files.writers import find_writer
 from sft.errors import UserError
@@ -72,6 +73,7 @@ def sweep(keys: Mapping[str, Any], started: float, optimizer: Any = None, metric
 
 
 def _check_training(config: Config, objects: Objects) -> None:
+    check_can_stream(config, objects.data)
     find_scores(config.all_eval_metrics, objects.eval_metrics)
     if objects.report_metrics and not (config.report_prompts and (config.has_eval_data or config.is_demo)):
         raise UserError("metric scores answers to eval prompts. Set eval_file, and leave report_prompts above 0.")

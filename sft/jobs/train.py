@@ -26,6 +26,7 @@ from sft.reporting.page import REPORT_FILE
 from sft.setup import identity, memory, resume, tuning
 from sft.setup.batch_size import with_chosen_batch
 from sft.setup.compilation import compilation_cache
+from sft.setup.lengths import with_room_for_stream
 from sft.setup.memory_advice import as_keys
 from sft.setup.resolve import resolve, with_token_rows, with_weights
 from sft.setup.reuse import Reuse, repositories_key
@@ -41,6 +42,7 @@ from sft.storage.run_folder import RunFolder
 from sft.storage.sharing import check_folder_is_shared
 from sft.storage.stored import StoredRun, write_run
 from sft.training.source import BatchSource, FixedBatches
+from sft.training.stream import StreamedBatches
 from sft.version import __version__
 
 log = logging.getLogger(__name__)
@@ -157,7 +159,11 @@ def _plan_attempt(spec: RunSpec, data: Data, objects: Objects, run: StoredRun, m
     spec = _with_direction(_with_chosen_values(spec, data), scorer)
     epochs = Epochs(data.train)
     short_batches = _short_batches(run, spec, epochs)
-    source = FixedBatches(train_batches(epochs, spec.config, len(spec.devices), short_batches), data.train)
+    if data.stream:
+        data = with_room_for_stream(spec, data)
+        source = _streamed_batches(spec, data)
+    else:
+        source = FixedBatches(train_batches(epochs, spec.config, len(spec.devices), short_batches), data.train)
     _describe_updates(spec, data, source.steps)
 
     settings = identity.stored_settings(spec)
@@ -166,6 +172,12 @@ def _plan_attempt(spec: RunSpec, data: Data, objects: Objects, run: StoredRun, m
     automatic = {key: value for key, value in settings.items() if key in decided}
     manifest = manifest.updated(**identity.inputs(spec, data), automatic=automatic, short_batches=short_batches)
     return Attempt(spec, data, source, scorer, settings, manifest)
+
+
+def _streamed_batches(spec: RunSpec, data: Data) -> BatchSource:
+    if spec.objective.prepared_inputs:
+        raise UserError("The objective prepares inputs from all examples first, so leave streaming=true out.")
+    return StreamedBatches(data, spec.config, len(spec.devices), spec.base.spec.vocab_size)
 
 
 def _check_best_metric(spec: RunSpec, data: Data, scorer: Scorer | None) -> None:
@@ -275,6 +287,8 @@ def _run_attempt(attempt: Attempt, folder: RunFolder, objects: Objects, started:
             raise
         finally:
             _write_summary(folder, status, clock.split())
+            if is_leader() and (lines := attempt.source.report()):
+                folder.write("data.txt", "\n".join([attempt.data.report(spec.config, len(spec.devices)), *lines, ""]))
             before_after.write_report(folder)
     before_after.add_answers(folder, spec, attempt.data, model, attempt.scorer, objects.report_metrics)
 

@@ -31,7 +31,8 @@ def with_chosen_batch(spec: RunSpec, train: Split, run: StoredRun) -> RunSpec:
         return spec
     config, devices = spec.config, len(spec.devices)
     rows = len(train.rows) * (1 if config.steps else config.num_epoch)
-    most_rows = rows / max(config.steps or 0, ENOUGH_UPDATES)
+    # A stream is taken to have enough rows for any batch.
+    most_rows = devices * SATURATED if train.is_sample else rows / max(config.steps or 0, ENOUGH_UPDATES)
     if most_rows < devices:
         # The devices of a tensor or context axis can share a row.
         fewest = spec.train_layout.ways("activation_batch")
@@ -56,7 +57,7 @@ def with_largest_batch(spec: RunSpec, row_length: int, most: float = math.inf) -
 
 def wants_shorter_rows(spec: RunSpec, data: Data) -> bool:
     """Whether one row for each device leaves the data too few updates, and rows of half the length would do."""
-    if not (_is_open(spec) and data.train) or spec.config.recipe:
+    if not (_is_open(spec) and data.train) or spec.config.recipe or data.train.is_sample:
         return False
     if any(split.examples.index["is_text"].any() for split in data.splits):
         return False  # Shorter rows would take context from plain text, which is divided to fit.

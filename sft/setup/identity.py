@@ -133,6 +133,7 @@ def _training_record(spec: RunSpec, data: Data) -> TrainingRecord:
         share_prefixes=config.shares_prefixes,
         enable_data_shuffling=config.enable_data_shuffling,
         data_shuffle_seed=config.data_shuffle_seed,
+        streaming=bool(data.stream),
     )
 
 
@@ -157,6 +158,8 @@ def _data_record(config: Config, data: Data) -> DataRecord:
         chat_template=data.renderer and _digest(repr(data.renderer.tokenizer.chat_template).encode()),
         tokens=f"{len(split.examples)} examples, digest {split.examples.fingerprint}",
         rows=_digest(split.rows.examples.tobytes() + split.rows.edges.tobytes()),
+        streamed_files=data.stream and len(data.stream.sources),
+        streamed_bytes=data.stream and sum(source.size for source in data.stream.sources),
     )
 
 

@@ -6,8 +6,10 @@ from dataclasses import replace
 
 from sft.data.lengths.limits import UNLIMITED, Limits
 from sft.data.prepare import Data
+from sft.hf.configs import why_prefixes_are_not_shared
 from sft.setup.batch_size import wants_shorter_rows
 from sft.setup.context import model_context
+from sft.setup.remat_choice import has_room_at
 from sft.setup.resolve import checked, with_longest_rows
 from sft.setup.run_spec import RunSpec
 from sft.storage.manifest import LengthRecord
@@ -46,6 +48,18 @@ def read_to_fit(spec: RunSpec, run: StoredRun | None, read: Callable[[RunSpec, L
         else:
             log.info("max_target_length=auto: rows of %d tokens, and the longest has %d.", data.limits.row, longest)
             return checked(sized), data
+
+
+def with_room_for_stream(spec: RunSpec, data: Data) -> Data:
+    """A stream may bring longer examples than its sample has. Its rows may be as long as the chosen batch allows."""
+    if not data.stream or data.limits.longest_row != UNLIMITED:
+        return data
+    hf_config, longest = spec.base.family.defaults | spec.base.hf_config, spec.longest_row
+    while longest < data.limits.context and has_room_at(spec, 2 * longest):
+        if spec.config.shares_prefixes and why_prefixes_are_not_shared(hf_config, 2 * longest):
+            break
+        longest *= 2
+    return replace(data, limits=replace(data.limits, longest_row=longest))
 
 
 def as_recorded(spec: RunSpec, data: Data) -> LengthRecord | None:

@@ -32,12 +32,21 @@ def with_memory_estimate(spec: RunSpec) -> RunSpec:
 
 def remat_policy_at(spec: RunSpec, length: int) -> str:
     """The policy for train batches of `length`. Under `auto`, a few long batches do not slow down the others."""
+    return (spec if length == spec.longest_row else _at_length(spec, length)).options.remat_policy
+
+
+def has_room_at(spec: RunSpec, length: int) -> bool:
+    """Whether a train batch of `length` fits too, with the optimizer where it is."""
+    sized = _at_length(spec, length)
+    has_host_room = sized.needed_host_memory <= spec.job.host_memory
+    return has_host_room and sized.needed_memory <= SHARE_WITHOUT_OFFLOAD * spec.available_memory
+
+
+def _at_length(spec: RunSpec, length: int) -> RunSpec:
     assert spec.train_shape
-    if length == spec.longest_row:
-        return spec.options.remat_policy
-    shorter = replace(spec, train_shape=spec.train_shape._replace(length=length), eval_shape=None)
+    sized = replace(spec, train_shape=spec.train_shape._replace(length=length), eval_shape=None)
     choices = [choice for choice in _choices(spec) if choice.offloads_optimizer == spec.offloads_optimizer]
-    return _with_first_fit(shorter, choices).options.remat_policy
+    return _with_first_fit(sized, choices)
 
 
 def _choices(spec: RunSpec) -> list[Choice]:

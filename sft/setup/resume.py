@@ -71,7 +71,7 @@ def has_other_data(run: StoredRun, settings: Mapping[str, Any], now: Manifest) -
     """Whether the data has been edited since the run. One that is not complete can go on with other eval data."""
     if differences(run.manifest.data, now.data):
         return not _only_the_rules_differ(run, settings, now)
-    return _is_complete(run) and has_new_eval_data(run, settings, now)
+    return _is_complete(run) and (has_new_eval_data(run, settings, now) or _has_resized_stream(run, now))
 
 
 def _first_run(settings: Settings, stages: Mapping[str, Stage]) -> StoredRun:
@@ -186,6 +186,10 @@ def edited_metrics(run: StoredRun, now: Manifest) -> list[str]:
     return [name for name, digest in now.metrics.items() if run.manifest.metrics.get(name, digest) != digest]
 
 
+def _has_resized_stream(run: StoredRun, now: Manifest) -> bool:
+    return bool(run.manifest.data and now.data and run.manifest.data.streamed_bytes != now.data.streamed_bytes)
+
+
 def _is_complete(run: StoredRun) -> bool:
     return run.folder.read_log("summary.json").get("status") in FINISHED
 
@@ -235,6 +239,8 @@ def _changed_settings(run: StoredRun, settings: Mapping[str, Any], now: Manifest
     changed = [f"{key}: {value} -> {settings[key]}" for key, value in before.items() if value != settings[key]]
     if has_new_eval_data(run, settings, now) and not has_new_rules:
         changed.append("eval_file: the eval data is different, so the best checkpoint is chosen afresh")
+    if _has_resized_stream(run, now):
+        changed.append("train_file: its size is different. If rows have moved, some may be repeated or skipped")
     return changed
 
 

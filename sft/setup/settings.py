@@ -196,9 +196,10 @@ def _check_nothing_is_ignored(config: Config) -> None:
 def _default_run_name(settings: Settings) -> str:
     """Only the given keys are hashed, so a release that adds a key or changes a default still finds the folder."""
     config = settings.config
-    hashed = {
-        key: x for key, x in sorted(settings.given.items()) if key not in {"base_output_directory", *PROCESS_KEYS}
-    }
+    unhashed = {"base_output_directory", *PROCESS_KEYS}
+    if config.streaming:
+        unhashed.add("skip_bad_rows")  # It may be added to get past a bad row in mid-run.
+    hashed = {key: x for key, x in sorted(settings.given.items()) if key not in unhashed}
     digest = hashlib.sha256(json.dumps(hashed).encode()).hexdigest()[:6]
     data = Path(next(iter(config.files("train")), config.hf_path) or config.recipe or "").stem
     return re.sub(r"[^\w.-]+", "-", f"{Path(config.model).name}-{data}-{digest}").strip("-.")

@@ -131,7 +131,8 @@ def gather(value: Any) -> list[Any]:
     text = json.dumps([signal.number if signal else 0, value]).encode()
     with jax.set_mesh(None):
         longest = int(multihost_utils.process_allgather(np.int32(len(text))).max())
-        rows = multihost_utils.process_allgather(np.frombuffer(text.ljust(longest), np.uint8))
+        padded = text.ljust(2 ** longest.bit_length())  # Each new length is compiled anew.
+        rows = multihost_utils.process_allgather(np.frombuffer(padded, np.uint8))
     numbers, values = zip(*(json.loads(row.tobytes()) for row in rows), strict=True)
     if number := max(numbers):
         raise Interrupted(f"Stopped by a signal to host {numbers.index(number)}.", number)

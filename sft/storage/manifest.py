@@ -65,6 +65,7 @@ class TrainingRecord(Record):
     share_prefixes: Annotated[bool, Field(title="share_prefixes")]
     enable_data_shuffling: Annotated[bool, Field(title="enable_data_shuffling")]
     data_shuffle_seed: Annotated[int, Field(title="data_shuffle_seed")]
+    streaming: Annotated[bool, Field(title="streaming")] = False
 
 
 class DataRecord(Record):
@@ -82,6 +83,10 @@ class DataRecord(Record):
     tokens: Annotated[str, Field(title="train data")]
     rows: Annotated[str | None, Field(title="packed rows")] = None
     """A digest of the first epoch's rows."""
+    streamed_files: Annotated[int | None, Field(title="streamed files")] = None
+    """With `streaming`, how many there are. The digests above are then of the first sample."""
+    streamed_bytes: int | None = None
+    """Their size, which may change in mid-run, as when a bad row is mended."""
 
 
 class LengthRecord(Record):

@@ -51,6 +51,10 @@ class BatchSource(abc.ABC):
     def where(self, example: int) -> str:
         """The `file:line` of a number in a batch's `examples`."""
 
+    def report(self) -> list[str]:
+        """Lines for the run's `data.txt`, on what was found in the data while training."""
+        return []
+
 
 class FixedBatches(BatchSource):
     """Batches that follow from their step's number alone, and so have no state."""

@@ -145,14 +145,14 @@ def test_weights_that_hold_a_nan_are_never_saved(finetune, keys, tmp_path):
 
 
 def test_data_that_fails_midway_loses_no_finished_step(finetune, keys, monkeypatch):
-    assemble = batches._assemble
+    assemble = batches.assemble
 
     def fail_on_the_third_batch(split, rows, *shape):
         if split.name == "train" and 8 in rows:
             raise OSError("the disk went away")
         return assemble(split, rows, *shape)
 
-    monkeypatch.setattr(batches, "_assemble", fail_on_the_third_batch)
+    monkeypatch.setattr(batches, "assemble", fail_on_the_third_batch)
     with pytest.raises(OSError, match="the disk went away"):
         finetune()
     run = opened(keys)

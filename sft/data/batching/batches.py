@@ -156,7 +156,7 @@ def train_batches(
 
     def batch(update: int) -> Batch:
         taken = range(sizes.rows_before(update), min(sizes.rows_before(update + 1), total))
-        return _assemble(epochs.split, [epochs[i] for i in taken], microbatches, sizes.full // microbatches)
+        return assemble(epochs.split, [epochs[i] for i in taken], microbatches, sizes.full // microbatches)
 
     return grain.MapDataset.range(sizes.updates_for(total)).map(batch)
 
@@ -170,7 +170,7 @@ def eval_batches(split: Split, batch_rows: int, limit: int) -> grain.MapDataset[
             grain.MapDataset.range(len(packed)).map(lambda row: members[packed[row]]).batch(batch_rows, batch_fn=list)
         )
         return rows[: limit if limit > 0 else None].map(
-            lambda taken: replace(_assemble(split, taken, 1, batch_rows), set_name=name)
+            lambda taken: replace(assemble(split, taken, 1, batch_rows), set_name=name)
         )
 
     return grain.MapDataset.concatenate([of_set(name, members) for name, members in split.members().items()])
@@ -186,7 +186,7 @@ def lengths_in(batches: grain.MapDataset[Batch], split: Split) -> list[int]:
     return sorted(found) or split.row_lengths[:1]
 
 
-def _assemble(split: Split, rows: list[Any], microbatches: int, batch_rows: int) -> Batch:
+def assemble(split: Split, rows: list[Any], microbatches: int, batch_rows: int) -> Batch:
     """Only a batch with an example that is longer than a packed row is padded, to a doubling of that length."""
     examples = np.concatenate(rows)
     length = doubled_to_hold(split.packing.capacity, int(split.examples.row_tokens[examples].max()))

@@ -34,6 +34,8 @@ class Split:
     """The eval sets that do not count in the headline's loss and scores."""
     read_records: Callable[[], Iterable[tuple[tuple[int, int], Any]]] = tuple
     """Reads its sources again, and yields each record as the user wrote it, after its `Examples.place`."""
+    is_sample: bool = False
+    """Whether it has only the first records of a stream."""
 
     def members(self) -> dict[str, np.ndarray]:
         """The examples of each set by its name, or all under the empty name."""
@@ -66,9 +68,8 @@ class Split:
             parts.append(f"{packed:,} rows of {capacity} that are {fill:.0%} full")
         if len(long):
             parts.append(f"{len(long):,} longer row(s) of up to {self.longest_row} that each hold one example")
-        text = (
-            f"{self.name}: {len(index):,} examples, {tokens:,} tokens ({index['supervised'].sum():,} supervised), in "
-        )
+        name = f"{self.name}, in a first sample of the stream" if self.is_sample else self.name
+        text = f"{name}: {len(index):,} examples, {tokens:,} tokens ({index['supervised'].sum():,} supervised), in "
         text += ", and ".join(parts)
         if rows.tokens < tokens:
             text += f". Shared prefixes leave {rows.tokens:,} tokens to compute, {tokens / rows.tokens:.2f} times fewer"
@@ -77,12 +78,11 @@ class Split:
                 f"{np.isin(rows.examples, members).sum():,} from the {len(members):,} of {name}"
                 for name, members in self.members().items()
             ]
-            text += f". An epoch draws {', '.join(drawn)}"
+            text += f". {'The mix' if self.is_sample else 'An epoch'} draws {', '.join(drawn)}"
         return text
 
     def describe_updates(self, config: BatchKeys, devices: int) -> str:
         rows = config.per_device_batch_size * devices * config.gradient_accumulation_steps
-        return (
-            f"On {devices} device(s), an update holds about {rows * len(self.examples) / len(self.rows):,.0f} "
-            f"example(s), and an epoch makes {math.ceil(len(self.rows) / rows):,} update(s)"
-        )
+        examples = rows * len(self.examples) / len(self.rows)
+        text = f"On {devices} device(s), an update holds about {examples:,.0f} example(s)"
+        return text if self.is_sample else f"{text}, and an epoch makes {math.ceil(len(self.rows) / rows):,} update(s)"

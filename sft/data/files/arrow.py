@@ -1,5 +1,7 @@
 """Records from Arrow: Parquet files, saved data sets, and the objects of `datasets` and pandas."""
 
+import bisect
+import itertools
 import json
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -7,26 +9,36 @@ from typing import Any
 
 import numpy as np
 
-from sft.data.files.reading import BadFile, NumberedRecords
+from sft.config.compression import Openable
+from sft.data.files.reading import BadFile, Cursor, NumberedRecords
 
 
-def read_arrow(path: Path, ending: str, keeps_cells: bool) -> NumberedRecords:
+def read_arrow(path: Openable, ending: str, keeps_cells: bool, cursor: Cursor) -> NumberedRecords:
     """A Parquet file, or an Arrow one as `Dataset.save_to_disk` writes it."""
     import pyarrow
     from pyarrow import ipc, parquet
 
+    number, skipped = cursor.start or 0, 0
     try:
-        with pyarrow.OSFile(str(path)) as file:
+        with pyarrow.OSFile(str(path)) if isinstance(path, Path) else path.open("rb") as file:
             if ending == "parquet":
                 table = parquet.ParquetFile(file, buffer_size=2**20, pre_buffer=False)
-                schema, batches = table.schema_arrow, table.iter_batches(1024)
+                sizes = [table.metadata.row_group(group).num_rows for group in range(table.num_row_groups)]
+                first = bisect.bisect(list(itertools.accumulate(sizes)), number)
+                schema, skipped = table.schema_arrow, number - sum(sizes[:first])
+                groups = (table.iter_batches(1024, [group], use_threads=False) for group in range(first, len(sizes)))
+                batches = itertools.chain.from_iterable(groups)
+                cursor.tell = lambda: number
             else:
                 batches = ipc.open_stream(file)
                 schema = batches.schema
             records = (record for batch in batches for record in batch.to_pylist())
-            yield from enumerate(records if keeps_cells else from_arrow(records, _features(schema)), 1)
+            records = itertools.islice(records, skipped, None)
+            for record in records if keeps_cells else from_arrow(records, _features(schema)):
+                number += 1
+                yield number, record
     except pyarrow.ArrowException as error:
-        raise BadFile(1, f"not a readable {ending.title()} file ({error}).") from error
+        raise BadFile(number + 1, f"not a readable {ending.title()} file ({error}).") from error
 
 
 def read_schema(path: Path, ending: str) -> Any:

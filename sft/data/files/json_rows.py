@@ -6,7 +6,7 @@ import re
 from collections import Counter
 from typing import Any, TextIO
 
-from sft.data.files.reading import MAX_RECORD_CHARACTERS, BadFile, NumberedRecords, Opener
+from sft.data.files.reading import MAX_RECORD_CHARACTERS, BadFile, Cursor, NumberedRecords, Opener
 from sft.rendering.conversation import BadRow
 
 MAX_DEPTH = 64
@@ -60,24 +60,31 @@ def check_limits(record: Any) -> None:
     raise BadRow(TOO_DEEP)
 
 
-def read_json(open_text: Opener) -> NumberedRecords:
+def read_json(open_text: Opener, cursor: Cursor) -> NumberedRecords:
     """Tells lines from an array by the content, not by the file's ending."""
     with open_text() as file:
         start = file.read(4096).lstrip()
     is_array = re.match(r"\[\s*[{\]]", start) is not None
     with open_text() as file:
         if is_array or re.match(r"\{\s*\n", start):
-            yield from _read_document(_Window(file), is_array)
+            yield from _read_document(file, is_array, cursor)
         else:
-            yield from _read_lines(file)
+            yield from _read_lines(file, cursor)
 
 
-def _read_lines(file: TextIO) -> NumberedRecords:
-    for number, line in enumerate(iter(lambda: file.readline(MAX_RECORD_CHARACTERS + 2), ""), 1):
+def _read_lines(file: TextIO, cursor: Cursor) -> NumberedRecords:
+    number = 0
+    if cursor.start:
+        number, offset = cursor.start
+        file.seek(offset)
+    if file.seekable():
+        cursor.tell = lambda: [number, file.tell()]
+    while line := file.readline(MAX_RECORD_CHARACTERS + 2):
+        number += 1
         if len(line) > MAX_RECORD_CHARACTERS + 1:
-            yield number, BadRow(TOO_LONG)
             while line and not line.endswith("\n"):
                 line = file.readline(MAX_RECORD_CHARACTERS)
+            yield number, BadRow(TOO_LONG)
         # Files joined with `cat` have a byte order mark at each seam.
         elif line := line.lstrip("\ufeff").strip():
             try:
@@ -92,6 +99,18 @@ class _Window:
     def __init__(self, file: TextIO) -> None:
         self._file, self._text, self._at = file, "", 0
         self._lines_dropped = self._columns_dropped = 0
+        self._reads: list[tuple[int, int]] = []
+        """For each read that gave some of the text: the file's offset before it, and where in the text it began."""
+
+    def tell(self) -> list[int]:
+        self._drop_decoded()
+        offset, began = self._reads[0]
+        return [offset, -began, self._lines_dropped, self._columns_dropped]
+
+    def seek(self, place: list[int]) -> None:
+        offset, characters, self._lines_dropped, self._columns_dropped = place
+        self._file.seek(offset)
+        self._file.read(characters)
 
     def peek(self) -> str:
         """Skips space, and gives the next character. Empty at the end of the file."""
@@ -124,21 +143,39 @@ class _Window:
 
     def _read_more(self) -> bool:
         """At least doubles the text that is left, so that a long row is decoded only a few times."""
+        offset = self._file.tell() if self._file.seekable() else 0
         more = self._file.read(max(WINDOW_CHARACTERS, len(self._text) - self._at))
         if more:
-            *lines, last = self._text[: self._at].split("\n")
-            self._lines_dropped += len(lines)
-            self._columns_dropped = len(last) + (0 if lines else self._columns_dropped)
-            self._text, self._at = self._text[self._at :] + more, 0
+            self._reads.append((offset, len(self._text)))
+            self._text += more
+            self._drop_decoded()
         return bool(more)
 
+    def _drop_decoded(self) -> None:
+        *lines, last = self._text[: self._at].split("\n")
+        self._lines_dropped += len(lines)
+        self._columns_dropped = len(last) + (0 if lines else self._columns_dropped)
+        self._reads = [(offset, began - self._at) for offset, began in self._reads]
+        while len(self._reads) > 1 and self._reads[1][1] <= 0:
+            del self._reads[0]
+        self._text, self._at = self._text[self._at :], 0
 
-def _read_document(window: _Window, is_array: bool) -> NumberedRecords:
+
+def _read_document(file: TextIO, is_array: bool, cursor: Cursor) -> NumberedRecords:
     """An array, or objects that each span several lines. Decoded a row at a time, to keep memory low."""
-    if is_array:
+    window, number = _Window(file), 0
+    if cursor.start:
+        number, place = cursor.start
+        window.seek(place)
+    elif is_array:
         window.take("[")
-    number = 0
-    while not (window.take("]") if is_array else window.peek() == ""):
+    if file.seekable():
+        cursor.tell = lambda: [number, window.tell()]
+    while True:
+        if is_array and number and not window.take(",") and window.peek() != "]":
+            raise BadFile(number, "not valid JSON: a comma or the closing ] must follow this row.")
+        if window.take("]") if is_array else window.peek() == "":
+            break
         number += 1
         try:
             row = window.decode()
@@ -147,7 +184,5 @@ def _read_document(window: _Window, is_array: bool) -> NumberedRecords:
         except ValueError as error:
             raise BadFile(number, str(error)) from error
         yield number, row
-        if is_array and not window.take(",") and window.peek() != "]":
-            raise BadFile(number, "not valid JSON: a comma or the closing ] must follow this row.")
     if window.peek():
         raise BadFile(number, "not valid JSON: more follows the array's closing ].")

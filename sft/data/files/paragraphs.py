@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import TextIO
 
 from sft.data.files.json_rows import read_json
-from sft.data.files.reading import NumberedRecords, Opener
+from sft.data.files.reading import Cursor, NumberedRecords, Opener
 
 PART_CHARACTERS = 2**16
 
@@ -14,12 +14,12 @@ class Unfinished(dict[str, str]):
     """A record whose text goes on in the next record."""
 
 
-def read_paragraphs(open_text: Opener) -> NumberedRecords:
+def read_paragraphs(open_text: Opener, cursor: Cursor) -> NumberedRecords:
     """Each paragraph is a record of plain text, numbered by its first line. JSON lines are read as such."""
     with open_text() as file:
         is_json = re.match(r'\s*(\[\s*)?\{\s*"', file.read(4096))
     if is_json:
-        yield from read_json(open_text)
+        yield from read_json(open_text, cursor)
         return
     with open_text() as file:
         yield from _paragraphs(file)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
+from dataclasses import dataclass
 from typing import Any, TextIO
 
 MAX_RECORD_CHARACTERS = 4 * 2**20
@@ -12,6 +13,16 @@ Note = Callable[[str, str], None]
 """Takes a warning's kind and its message, as `Audit.note` does."""
 Opener = Callable[[], AbstractContextManager[TextIO]]
 """Opens a text file at its start. A compressed file cannot seek, so a reader that looks ahead opens it twice."""
+
+
+@dataclass
+class Cursor:
+    """Lets a reader that can seek begin in the middle of its file. One that cannot leaves this alone."""
+
+    start: Any = None
+    """What `tell` gave on an earlier reading of the same file."""
+    tell: Callable[[], Any] = lambda: None
+    """Set by the reader: gives the place after its latest record, as JSON data."""
 
 
 class BadFile(ValueError):

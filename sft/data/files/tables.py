@@ -8,11 +8,10 @@ import re
 import zipfile
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, BinaryIO, Protocol
 
 from sft.data.files.cells import CsvText, SheetCell, UnnamedColumn, cell_text
-from sft.data.files.reading import MAX_RECORD_CHARACTERS, BadFile, Note, NumberedRecords, Opener, column_name
+from sft.data.files.reading import MAX_RECORD_CHARACTERS, BadFile, Cursor, Note, NumberedRecords, Opener, column_name
 from sft.rendering.conversation import BadRow
 
 HEADER_SEARCH_ROWS = 20
@@ -47,7 +46,7 @@ class Header(Protocol):
         ...
 
 
-def read_csv(open_text: Opener, name: str, header: Header, note: Note) -> NumberedRecords:
+def read_csv(open_text: Opener, name: str, header: Header, note: Note, cursor: Cursor) -> NumberedRecords:
     # The csv module has no limit but this process-wide one, whose default refuses long documents.
     csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD_CHARACTERS))
     with open_text() as file:
@@ -56,11 +55,22 @@ def read_csv(open_text: Opener, name: str, header: Header, note: Note) -> Number
     with open_text() as file:
         if header.keeps_cells and isinstance(file, io.TextIOWrapper):
             file.reconfigure(newline="")  # A line break inside a cell stays as it is.
-        rows = _checked(csv.reader(file, delimiter=delimiter, skipinitialspace=is_spaced, strict=True))
+        # Iterating over the file itself would switch its `tell` off.
+        reader = csv.reader(iter(file.readline, ""), delimiter=delimiter, skipinitialspace=is_spaced, strict=True)
         if header.keeps_cells:
-            yield from _kept_records((list(map(CsvText, cells)) for cells in rows), name, header, note, is_sheet=False)
-        else:
-            yield from _records(rows, name, header, note)
+            table = (list(map(CsvText, cells)) for cells in _checked(reader))
+            yield from _kept_records(table, name, header, note, is_sheet=False)
+            return
+        titles, rows = _split_at_header(_checked(reader), name, header, note)
+        if cursor.start:
+            last, offset = cursor.start
+            file.seek(offset)
+            rows = enumerate(_checked(reader, last), last + 1)
+        for count, (number, record) in enumerate(_records(titles, rows, name, note)):
+            # The search for the header has read ahead of the first records.
+            if file.seekable() and (cursor.start or count >= HEADER_SEARCH_ROWS):
+                cursor.tell = lambda number=number: [number, file.tell()]
+            yield number, record
 
 
 def _find_delimiter(lines: list[str], name: str, header: Header) -> tuple[str, bool]:
@@ -81,21 +91,21 @@ def _find_delimiter(lines: list[str], name: str, header: Header) -> tuple[str, b
     return delimiter, len(columns) > 1 and any(map(spaced.search, lines))
 
 
-def _checked(rows: Iterable[list[str]]) -> Iterator[list[str]]:
-    number = 0
+def _checked(rows: Iterable[list[str]], rows_before: int = 0) -> Iterator[list[str]]:
+    number = rows_before
     try:
-        for number, cells in enumerate(rows, 1):  # noqa: B007
+        for number, cells in enumerate(rows, rows_before + 1):  # noqa: B007
             yield cells
     except csv.Error as error:
         advice = 'A cell that starts with " must end with one, and a " inside it is written twice.'
         raise BadFile(number + 1, f"cannot read the row: {error}. {advice}") from error
 
 
-def read_xlsx(path: Path, name: str, header: Header, note: Note) -> NumberedRecords:
+def read_xlsx(file: BinaryIO, name: str, header: Header, note: Note) -> NumberedRecords:
     import openpyxl
 
     try:
-        book = openpyxl.load_workbook(path, read_only=True, data_only=True)
+        book = openpyxl.load_workbook(file, read_only=True, data_only=True)
     except (zipfile.BadZipFile, KeyError) as error:
         raise BadFile(1, f"not an xlsx workbook ({error}).") from error
     try:
@@ -105,11 +115,12 @@ def read_xlsx(path: Path, name: str, header: Header, note: Note) -> NumberedReco
         filled = [sheet for sheet, rows in tops.items() if any(map(any, rows))] or book.worksheets
         sheet = next((s for s in filled if any(map(header.fits, tops[s]))), filled[0])
         if others := [other.title for other in filled if other is not sheet]:
-            note("other_sheets", f"{path}: read the sheet {sheet.title} only, and not {', '.join(others)}.")
+            note("other_sheets", f"{name}: read the sheet {sheet.title} only, and not {', '.join(others)}.")
         if header.keeps_cells:
             yield from _kept_records(map(_kept_row, sheet.iter_rows()), name, header, note, is_sheet=True)
         else:
-            yield from _records((list(map(_cell_text, row)) for row in sheet.iter_rows()), name, header, note)
+            table = (list(map(_cell_text, row)) for row in sheet.iter_rows())
+            yield from _records(*_split_at_header(table, name, header, note), name, note)
     finally:
         book.close()
 
@@ -186,8 +197,7 @@ def _split_at_header(
     return titles, itertools.chain((row for row in seen if row[0] > number), rows)
 
 
-def _records(table: Iterable[list[Any]], name: str, header: Header, note: Note) -> NumberedRecords:
-    titles, rows = _split_at_header(table, name, header, note)
+def _records(titles: list[Any], rows: Iterable[tuple[int, list[Any]]], name: str, note: Note) -> NumberedRecords:
     columns = list(map(column_name, titles))
     width = 1 + max((index for index, column in enumerate(columns) if column), default=0)
     for number, cells in rows:
