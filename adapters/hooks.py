@@ -13,14 +13,14 @@ from sft.data.batching.batches import Batch, Tokens
 from sft.metrics.clock import StepClock
 from sft.metrics.logger import BufferedLogger, Counts
 from sft.training.feed import TrainFeed
-from sft.training.objectives.base import LOG_PROBS, example_losses
+from sft.training.objectives.base import LEADS, example_losses
 from sft.training.source import PREFETCH
 
 
 class Hooks(hooks.TrainingHooks, hooks.DataHooks):
     """Feeds batches to the loop and times each step.
 
-    `is_interrupted` is asked before each eval batch, and `on_log_probs` is given the batch with its `LOG_PROBS`.
+    `is_interrupted` is asked before each eval batch, and `on_leads` is given the batch with its `LEADS`.
     """
 
     def __init__(
@@ -31,10 +31,10 @@ class Hooks(hooks.TrainingHooks, hooks.DataHooks):
         train: TrainFeed | None,
         eval: grain.MapDataset[Batch] | None,
         is_interrupted: Callable[[], bool] = lambda: False,
-        on_log_probs: Callable[[Batch, Any], None] | None = None,
+        on_leads: Callable[[Batch, Any], None] | None = None,
     ) -> None:
         self._clock, self._logger, self._flops, self._train, self._eval = clock, logger, flops, train, eval
-        self._is_interrupted, self._on_log_probs = is_interrupted, on_log_probs
+        self._is_interrupted, self._on_leads = is_interrupted, on_leads
         self._eval_batches: Iterator[Batch] = iter(())
         self._batch: Any = None
         self._eval_index = 0
@@ -85,8 +85,8 @@ class Hooks(hooks.TrainingHooks, hooks.DataHooks):
     def on_eval_step_dispatched(self, train_ctx: Any, metrics: Any) -> None:
         assert self._eval is not None
         timed = self._clock.stop("eval", metrics)
-        if self._on_log_probs and LOG_PROBS in metrics:
-            self._on_log_probs(self._batch, metrics[LOG_PROBS])
+        if self._on_leads and LEADS in metrics:
+            self._on_leads(self._batch, metrics[LEADS])
         place = self._eval_index, len(self._eval), self._batch.set_name
         losses = functools.partial(example_losses, self._batch)
         self._logger.add_eval(train_ctx.train_steps, timed, self._batch.examples, *place, losses)

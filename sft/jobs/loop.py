@@ -102,8 +102,8 @@ def fit(
                 first = min(first_step + config.skip_first_n_steps_for_profiler, last_step - 1)
                 callbacks.append(Profiler(range(first, first + config.profiler_steps), folder.tensorboard, state))
             feeds = feed, _eval_feed(spec, data.eval, prepared["eval"])
-            flops, on_log_probs = FlopCount.of(decoder, model.teacher), scorer and scorer.drafts.add
-            hooks = Hooks(clock, logger, flops, *feeds, stopping.should_stop_eval, on_log_probs)
+            flops, on_leads = FlopCount.of(decoder, model.teacher), scorer and scorer.drafts.add
+            hooks = Hooks(clock, logger, flops, *feeds, stopping.should_stop_eval, on_leads)
             trainer = SftTrainer(model, optimizer, steps, hooks, callbacks, first_step, skip_sharding_optimizer=True)
             clock.end_startup()
             trainer.run()
@@ -135,8 +135,8 @@ def evaluate_once(
     with spec.train_layout.active(), contextlib.closing(StepClock()) as clock, contextlib.closing(console):
         logger = BufferedLogger([console], len(spec.devices), has_scores=bool(scorer), apart_sets=split.apart)
         steps = Steps(None, _eval_step(spec, model, split))
-        batches, on_log_probs = _eval_feed(spec, split, prepared), scorer and scorer.drafts.add
-        hooks = Hooks(clock, logger, FlopCount.of(decoder), None, batches, stop_if_signalled, on_log_probs)
+        batches, on_leads = _eval_feed(spec, split, prepared), scorer and scorer.drafts.add
+        hooks = Hooks(clock, logger, FlopCount.of(decoder), None, batches, stop_if_signalled, on_leads)
         SftTrainer(model, None, steps, hooks, first_step=step, skip_sharding_optimizer=True).evaluate()
         logger.flush()
         _score(scorer, decoder, step, logger, clock, stop_if_signalled)

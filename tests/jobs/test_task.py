@@ -3,6 +3,7 @@
 import csv
 import io
 import itertools
+import math
 import signal
 from collections import Counter
 
@@ -62,7 +63,7 @@ def test_scores_cover_each_set_and_agree_with_evaluate_and_the_report(router, mo
     found = router.evaluate(step="last")
     assert "eval prompts: 12 of 14 done" in logs.text and "14 of 14 done" in logs.text
     assert len(decoded) == 2, "the loss pass has shown that the other answers are their references"
-    monkeypatch.setattr(drafts, "CERTAIN", 1)
+    monkeypatch.setattr(drafts, "CERTAIN", math.inf)
     assert all(x == found[key] for key, x in router.evaluate(step="last").items() if "seconds" not in key)
     assert len(decoded) == 2 + 14
     assert all(found[key] == pytest.approx(last[key]) for key in found if "seconds" not in key)
@@ -79,7 +80,7 @@ def test_answers_that_follow_their_reference_partway_or_to_the_limit_are_those_o
     rows = [("cat eats", "cat and dog"), ("dog sees", "dog"), ("bird and", "cat bird"), ("bird eats", "bird")]
     keys, answers, lines = {"eval_file": write_csv(tmp_path / "partly.csv", rows)}, [], Scorer.line
     monkeypatch.setattr(Scorer, "line", lambda self, step, found: (answers.append(found), lines(self, step, found))[1])
-    for certain, limit in itertools.product((drafts.CERTAIN, 1), (1, 8)):
+    for certain, limit in itertools.product((drafts.CERTAIN, math.inf), (1, 8)):
         monkeypatch.setattr(drafts, "CERTAIN", certain)
         router.evaluate(step="last", eval_max_new_tokens=limit, **keys)
     assert answers[:2] == answers[2:] and [x.text for x in answers[1]] == ["cat", "dog", "bird", "bird"]

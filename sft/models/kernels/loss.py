@@ -112,6 +112,14 @@ def token_divergences(
     return restore(_loop(hidden, table, targets, weights, cap, chunk, (False, False), teacher, mix)[0][1])
 
 
+def token_log_probs_and_leads(
+    hidden: Hidden, table: Table, targets: ByToken, supervised: ByToken, *, cap: float | None, chunk: int
+) -> list[ByToken]:
+    """As `token_log_probs` with no gradient, and how far each target's logit is above the greatest of the others."""
+    (hidden, targets, weights), chunk, restore = _by_shard(hidden, targets, supervised, chunk)
+    return list(map(restore, _loop(hidden, table, targets, weights, cap, chunk, (False, False), with_leads=True)[0]))
+
+
 def _by_shard(hidden: Array, targets: Array, weights: Array, chunk: int) -> tuple[list[Array], int, Any]:
     """Groups the three arrays by shard, with each shard's supervised tokens first.
 
@@ -206,11 +214,12 @@ def _loop(
     wanted: Any,
     teacher: Any = None,
     mix: Mix | None = None,
+    with_leads: bool = False,
 ) -> tuple[list[Array], Array | None, Array | None]:
     """The loop over chunks. Returns `(per-token results, d_hidden, d_table)`.
 
-    The results are the targets' log-probabilities and, with a teacher, the KL divergences. The gradients are those of
-    the weighted loss. `wanted` has a flag for each, and one that is not wanted is None.
+    The results are the targets' log-probabilities, their leads if asked for, and with a teacher the KL divergences. The
+    gradients are those of the weighted loss. `wanted` has a flag for each, and one that is not wanted is None.
     """
     want_hidden, want_table = wanted
     is_spread = spreads_vocabulary(targets.size, table.shape)
@@ -243,7 +252,10 @@ def _loop(
         denominator = exp_logits.sum(axis=-1, keepdims=True)
         target_logit = jnp.take_along_axis(logits, target[..., None], axis=-1, mode="promise_in_bounds")
         results = [(target_logit - max_logit - jnp.log(denominator))[..., 0]]
-        d_logits = exp_logits * (1 / denominator) - (target[..., None] == jnp.arange(table.shape[0]))
+        is_target = target[..., None] == jnp.arange(table.shape[0])
+        if with_leads:
+            results.append(target_logit[..., 0] - jnp.where(is_target, -jnp.inf, logits).max(axis=-1))
+        d_logits = exp_logits * (1 / denominator) - is_target
         if mix:
             teacher_logits = constrain(einsum("abte,ve->abtv", teacher_hidden, teacher_matrix), *shards, None, vocab)
             log_p, log_q = (
@@ -274,7 +286,7 @@ def _loop(
 
     # Each shard keeps its own sums, so that devices exchange them once, after the loop.
     start = (
-        [jnp.zeros(targets.shape, jnp.float32)] * (2 if mix else 1),
+        [jnp.zeros(targets.shape, jnp.float32)] * (1 + with_leads + bool(mix)),
         jnp.zeros_like(hidden) if want_hidden else None,
         jnp.zeros((*((1, 1) if is_spread else hidden.shape[:2]), *table.shape), jnp.float32) if want_table else None,
     )

@@ -22,7 +22,9 @@ EXPERT_LOADS = "expert_loads"
 # Results that are not summed, and give each example's loss: the targets' log-probabilities, [batch, length], or the
 # losses of each row's pairs, [batch, length // 2]. An objective need not give either.
 LOG_PROBS, PAIR_LOSSES = "target_log_probs", "pair_losses"
-UNSUMMED = (LOG_PROBS, PAIR_LOSSES)
+# An eval step may also give how far each target's logit is above all others, laid out as `LOG_PROBS`.
+LEADS = "target_leads"
+UNSUMMED = (LOG_PROBS, PAIR_LOSSES, LEADS)
 
 Metrics = dict[str, jax.Array]
 
@@ -104,7 +106,7 @@ class Objective(abc.ABC):
         """
 
     def eval_loss(self, model: Model, batch: Tokens) -> tuple[jax.Array, Metrics]:
-        """As `loss`. With `LOG_PROBS` among the sums, `eval_metrics` decodes only what differs from the references."""
+        """As `loss`. With `LEADS` among the sums, `eval_metrics` decodes only what differs from the references."""
         return self.loss(model, batch)
 
     def log_probs(self, model: Model, batch: Tokens) -> jax.Array:

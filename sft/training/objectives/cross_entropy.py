@@ -5,9 +5,18 @@ from typing import Any
 import jax
 
 from sft.data.batching.batches import Tokens
-from sft.models.kernels.loss import summed_cross_entropy
+from sft.models.kernels.loss import summed_cross_entropy, token_log_probs_and_leads
 from sft.models.moe import ExpertLoad
-from sft.training.objectives.base import EXPERT_LOADS, LOG_PROBS, Metrics, Model, Objective, loss_options, predict
+from sft.training.objectives.base import (
+    EXPERT_LOADS,
+    LEADS,
+    LOG_PROBS,
+    Metrics,
+    Model,
+    Objective,
+    loss_options,
+    predict,
+)
 
 
 class CrossEntropy(Objective):
@@ -25,8 +34,9 @@ class CrossEntropy(Objective):
         return total, {LOG_PROBS: log_probs} | expert_metrics(loads)
 
     def eval_loss(self, model: Model, batch: Tokens) -> tuple[jax.Array, Metrics]:
-        log_probs = self.log_probs(model, batch)
-        return -(batch.weights * log_probs).sum(), {LOG_PROBS: log_probs}
+        factors = model.base.output_factors(predict(model, batch).hidden)
+        log_probs, leads = token_log_probs_and_leads(*factors, batch.targets, batch.weights, **loss_options(model.base))
+        return -(batch.weights * log_probs).sum(), {LOG_PROBS: log_probs, LEADS: leads}
 
 
 def expert_metrics(loads: list[ExpertLoad]) -> dict[str, Any]:
