@@ -167,7 +167,7 @@ def test_distillation_from_another_family_matches_pytorch(finetune, keys, model_
     chats = [chat | {"weight": weight} for chat, weight in zip(tiny.conversations(4, seed=1), WEIGHTS, strict=True)]
     file = tiny.write_jsonl(tmp_path / "four.jsonl", chats)
     distill = {"teacher_model": model_folder("gemma2"), "distill_alpha": 0.7, "distill_temperature": 2.0}
-    run = finetune(devices, train_file=file, steps=4, adam_weight_decay=0, **distill | changes)
+    run = finetune(devices, train_file=file, eval_file=file, steps=4, adam_weight_decay=0, **distill | changes)
     student, teacher, parts = reference.load(keys["model"]), reference.load(model_folder("gemma2")), []
 
     def loss():
@@ -186,6 +186,8 @@ def test_distillation_from_another_family_matches_pytorch(finetune, keys, model_
     assert_close(
         run, dict(zip(("learning/kl", "learning/cross_entropy"), map(list, zip(*parts, strict=True)), strict=True))
     )
+    untuned = [tiny.column(run, f"eval/{name}")[0] for name in ("kl", "cross_entropy", "avg_loss")]
+    assert untuned == pytest.approx([*parts[0], tiny.column(run, "learning/loss")[0]], rel=1e-4)
 
 
 @pytest.mark.parametrize("kind", tiny.in_ci(["dpo", "orpo", "teacher"], "dpo"))

@@ -6,12 +6,12 @@ import jax
 
 from sft.data.batching.batches import Tokens
 from sft.models.kernels.loss import Mix, summed_distillation
-from sft.training.objectives.base import LOG_PROBS, Metrics, Model, loss_options, predict
-from sft.training.objectives.cross_entropy import CrossEntropy, expert_metrics
+from sft.training.objectives.base import LOG_PROBS, Metrics, Model, Objective, loss_options, predict
+from sft.training.objectives.cross_entropy import expert_metrics
 
 
 @dataclass(frozen=True)
-class Distillation(CrossEntropy):
+class Distillation(Objective):
     """For each supervised token, `alpha * T**2 * KL(teacher || student) + (1 - alpha) * cross-entropy`."""
 
     alpha: float
@@ -19,6 +19,9 @@ class Distillation(CrossEntropy):
 
     metrics = ("cross_entropy", "kl")
     method = "distillation"
+
+    def weight(self, batch: Tokens) -> jax.Array:
+        return batch.weights.sum()
 
     def loss(self, model: Model, batch: Tokens) -> tuple[jax.Array, Metrics]:
         assert model.teacher is not None
