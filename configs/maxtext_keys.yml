@@ -9,8 +9,6 @@ fixed:
   base_config: base.yml
   capacity_factor: -1
   chat_template: null
-  checkpoint_storage_use_ocdbt: true
-  checkpoint_storage_use_zarr3: false
   dropout_rate: 0
   enable_dropout: false
   enable_goodput_recording: false
@@ -23,7 +21,6 @@ fixed:
   hf_train_files: null
   learning_rate_schedule_steps: -1
   load_full_state_path: null
-  load_parameters_path: null
   log_period: 1
   lora.lora_tile_size: null
   max_segments_per_seq: -1
@@ -33,7 +30,6 @@ fixed:
   pure_nnx_decoder: true
   quantization: null
   save_checkpoint_on_completion: true
-  scan_layers: true
   skip_jax_distributed_system: false
   tokenize_eval_data: true
   tokenize_train_data: true
@@ -46,6 +42,15 @@ fixed:
   wsd_decay_style: linear
   z_loss_multiplier: 0
 
+# Accepted with any value: they say how MaxText computes, stores or reports, and not what is learned. One that has advice
+# gets it as a warning, unless it has its fixed value.
+any_value: >
+  async_checkpointing checkpoint_storage_concurrent_gb checkpoint_storage_use_ocdbt checkpoint_storage_use_zarr3
+  enable_gcp_goodput_metrics enable_gcp_step_deviation_metrics enable_goodput_recording enable_single_controller
+  enable_tensorboard float32_logits float32_qk_product grain_worker_count grain_worker_count_eval hardware log_config
+  log_period lora.lora_tile_size max_prefill_predict_length megablox metrics_file monitor_goodput
+  monitor_step_time_deviation num_vocab_tiling scan_layers sharding_tolerance skip_jax_distributed_system sparse_matmul
+
 # What to do when one is refused.
 advice:
   async_checkpointing: Checkpoints are always written in the background.
@@ -54,22 +59,22 @@ advice:
   compile_topology: It is a key of sft.plan.
   compile_topology_num_slices: It is a key of sft.plan.
   dataset_path: Use train_file.
-  enable_single_controller: Pathways is not supported; run the command on every host.
+  enable_goodput_recording: The run's summary.json says where its time went.
+  enable_single_controller: Pathways is not used; run the command on every host.
   enable_tensorboard: TensorBoard files are always written.
   formatting_func_path: Most data shapes are read as they are; see train_data_columns.
   grain_eval_files: Use eval_file.
   grain_train_files: Use train_file.
   hardware: Devices are found by JAX; set JAX_PLATFORMS to choose.
   hf_eval_files: Use eval_file.
-  hf_train_files: Use train_file.
+  hf_train_files: Use train_file, or set hf_path to parquet, json, csv, arrow or text.
   learning_rate_schedule_steps: The schedule spans the whole run.
   load_full_state_path: Run the same command again to resume.
-  load_parameters_path: MaxText checkpoints are not read. Leave it out to load the Hugging Face weights of model_name,
-    or set model= to a Hugging Face folder.
   log_period: Every step is logged.
   lora.lora_tile_size: Quantized weights have a scale for each 64 inputs.
+  metrics_file: The metrics are in the run's metrics.jsonl.
   num_vocab_tiling: The loss is always computed in chunks.
-  scan_layers: Layers are always scanned.
+  skip_jax_distributed_system: A TPU pod or a Slurm job is found by itself.
   tokenizer_type: Tokenizers are always Hugging Face ones; see tokenizer_path.
   use_sft: Every run is supervised fine-tuning.
 
@@ -83,7 +88,7 @@ others: >
   beta_fast beta_slow blend_cache_dir blend_index_dir block_diffusion_canvas_policy block_diffusion_logit_alignment
   block_diffusion_mask_id block_diffusion_min_noise block_state_before_run_start bwd_quantization_calibration_method
   cast_grads_after_all_reduce cast_logits_to_fp32 causal_block_size ce_bf16_logits_residual check_vma
-  checkpoint_conversion_fn checkpoint_is_quantized checkpoint_storage_concurrent_gb
+  checkpoint_conversion_fn checkpoint_is_quantized
   checkpoint_storage_device_host_concurrent_gb checkpoint_storage_target_data_file_size_bytes
   checkpoint_todelete_full_path checkpoint_todelete_subdir chunk_attn_window_size colocated_python_checkpointing
   colocated_python_data_input communication_overlapping_alpha compile_xla_flags compiled_trainstep_file compress_ratios
@@ -112,7 +117,7 @@ others: >
   elastic_hbm_budget_fraction elastic_max_per_device_batch_size elastic_max_retries elastic_min_slice_count
   elastic_snapshot_interval elastic_timeout_seconds enable_autocheckpoint enable_checkpoint_cloud_logger
   enable_continuous_checkpointing enable_continuous_profiling enable_diloco enable_emergency_checkpoint
-  enable_gcp_goodput_metrics enable_gcp_step_deviation_metrics enable_jax_profiler enable_llm_inference_pool
+  enable_jax_profiler enable_llm_inference_pool
   enable_mhc_lite enable_mllog enable_model_warmup enable_multi_tier_checkpointing enable_orbax_v1
   enable_padding_causal_mask enable_pathways_goodput enable_pipeline_stage_profiling enable_prefix_caching
   enable_rolling_window_goodput enable_single_replica_ckpt_restoring enable_streaming_diloco
@@ -125,8 +130,8 @@ others: >
   eval_wi_tile_fwd_batch_seq eval_wi_tile_fwd_embed_dim eval_wi_tile_fwd_mlp_dim eval_wo_tile_fwd_batch_seq
   eval_wo_tile_fwd_embed_dim eval_wo_tile_fwd_mlp_dim expansion_factor_real_data experimental_sa_quant_k_fp8
   experimental_sa_quant_q_fp8 expert_replica_max_send expert_replicas_per_device final_logits_soft_cap
-  first_num_dense_layers first_num_hash_layers first_phase_ragged_buffer_factor float32_gate_logits float32_logits
-  float32_qk_product float32_weight_sum force_q_layout force_unroll fp8_moe fp8_moe_fake_quant
+  first_num_dense_layers first_num_hash_layers first_phase_ragged_buffer_factor float32_gate_logits
+  float32_weight_sum force_q_layout force_unroll fp8_moe fp8_moe_fake_quant
   freeze_audio_encoder_params freeze_vision_encoder_params fused_mlp fused_out_early_dw_rs fused_qkv
   gate_matmul_precision gather_scanned_kernels_once gcs_metrics gdn gdn_chunk_size gdn_conv_kernel_dim gdn_cp_mode
   gdn_cp_state gdn_key_head_dim gdn_num_key_heads gdn_num_value_heads gdn_states gdn_value_head_dim
@@ -135,8 +140,8 @@ others: >
   goodput_upload_interval_seconds grain_data_source_max_workers grain_file_type grain_index_storage_option
   grain_num_threads grain_num_threads_eval grain_packing_type grain_per_worker_buffer_size
   grain_per_worker_buffer_size_eval grain_prefetch_buffer_size grain_prefetch_buffer_size_eval grain_ram_budget_mb
-  grain_shuffle_buffer_size grain_train_mixture_config_path grain_use_elastic_iterator grain_worker_count
-  grain_worker_count_eval head_dim heartbeat_reporting_interval_in_seconds hf_lora_adapter_path hidden_size_for_vit
+  grain_shuffle_buffer_size grain_train_mixture_config_path grain_use_elastic_iterator
+  head_dim heartbeat_reporting_interval_in_seconds hf_lora_adapter_path hidden_size_for_vit
   hidden_size_per_layer_input hide_profiler_step_metric ici_autoregressive_parallelism
   ici_context_autoregressive_parallelism ici_context_usp_ulysses_parallelism ici_diloco_parallelism
   ici_fsdp_transpose_parallelism ici_pipeline_parallelism ici_sequence_parallelism ici_tensor_sequence_parallelism
@@ -154,13 +159,13 @@ others: >
   local_rope_max_timescale local_rope_proportion local_sa_block_kv local_sa_block_kv_compute local_sa_block_kv_dkv
   local_sa_block_kv_dkv_compute local_sa_block_kv_dq local_sa_block_q local_sa_block_q_dkv local_sa_block_q_dq
   local_sa_fuse_reciprocal local_sa_k_layout local_sa_q_layout local_sa_use_base2_exp local_sa_use_fused_bwd_kernel
-  local_sa_v_layout local_use_splash_scheduler log_config log_required_ragged_buffer_factor log_step_diagnostics
+  local_sa_v_layout local_use_splash_scheduler log_required_ragged_buffer_factor log_step_diagnostics
   logits_dot_in_fp32 logits_proj_bwd_quant_calibration_method logits_proj_quant_calibration_method logits_via_embedding
   lora_input_adapters_path managed_mldiagnostics managed_mldiagnostics_metric_only_run
   managed_mldiagnostics_on_demand_profiling managed_mldiagnostics_region managed_mldiagnostics_run_group
   managed_mldiagnostics_storage_path matmul_precision max_checkify max_corpus_chars max_inflight_computations
-  max_num_images_per_example max_position_embeddings max_prefill_predict_length max_sample_len_for_audio
-  max_source_positions_for_audio max_timescale_for_audio megablox merge_gating_gmm mesh_axes metrics_file
+  max_num_images_per_example max_position_embeddings max_sample_len_for_audio
+  max_source_positions_for_audio max_timescale_for_audio merge_gating_gmm mesh_axes
   mhc_expansion_rate mhc_pallas_kernel_bwd_block_size mhc_pallas_kernel_bwd_feature_block_size
   mhc_pallas_kernel_fwd_block_size mla_kv mla_naive_kvcache mla_q mla_qk_head_chunk_size mllog_file mlp_activations
   mlp_activations_limit mlp_bias mlpwi mlpwi_0 mlpwi_1 mlpwo mmap_eod_id mmap_npy_split mmap_split_sentences moba
@@ -187,7 +192,7 @@ others: >
   moe_tc_ragged_reduce_block_size moe_tc_ragged_sort moe_tc_ragged_weights_on_activation moe_tc_routing_checkpoint
   moe_tc_routing_offload_free moe_tc_window_routing moe_topk_before_ep_all_gather moe_unsliced_prefused_wi
   moe_use_direct_token_gather moe_use_fused_gmm3d moe_use_megatron_seq_aux_loss moe_weight_quantization_granularity
-  moe_wi_ag_latency_ns moe_wo_fsdp_on_mlp moe_x_sorted monitor_step_time_deviation mrope_section mscale
+  moe_wi_ag_latency_ns moe_wo_fsdp_on_mlp moe_x_sorted mrope_section mscale
   mtc_data_parallelism mtp_eval_target_module mtp_loss_scaling_factor mtp_norm_main_hidden_state mtp_num_layers
   mtp_reuse_input_embedding multi_sampling multi_tier_checkpointing_backup_interval_minutes
   multi_tier_checkpointing_backup_interval_steps muon_beta muon_consistent_rms muon_include_routers muon_per_head_qkv
@@ -219,7 +224,7 @@ others: >
   return_routed_experts reuse_example_batch ring_scan_unroll rolling_windows_seconds rollout_backend rollout_fp8_moe
   rollout_tensor_parallelism rollout_weight_dtype rope_attention_scaling rope_direct_position_freqs rope_dot_pairwise
   rope_factor rope_interleave rope_linear_scaling_factor rope_max_timescale rope_min_timescale rope_pairwise
-  rope_theta_for_vit rope_truncate rope_type rope_use_scale routed_bias routed_bias_update_rate routed_scaling_factor
+  rope_theta_for_vit rope_truncate rope_use_scale routed_bias routed_bias_update_rate routed_scaling_factor
   routed_score_func router_topk_matmul_vjp sa_block_kv sa_block_kv_compute sa_block_kv_dkv sa_block_kv_dkv_compute
   sa_block_kv_dq sa_block_q sa_block_q_dkv sa_block_q_dq sa_bwd_dkv_megacore sa_bwd_fp8_dov sa_bwd_fp8_ds
   sa_bwd_vmem_dkv_gqa sa_compact_residuals sa_context_device_fp8 sa_context_offload_fp8 sa_context_split_device_heads
@@ -230,8 +235,8 @@ others: >
   save_quantized_params_path scale_embedding_for_audio scan_layers_per_stage scan_pipeline_iterations
   scan_pipeline_repeats scan_remat_prevent_cse set_remat_policy_on_layers_per_stage
   set_remat_policy_on_pipeline_iterations shard_embed_moe_on_fsdp shard_exp_on_fsdp shard_mode shard_optimizer_over_data
-  sharding_tolerance shardy share_kv_projections shared_experts sinkhorn_iterations
-  sliding_window_size source_checkpoint_layout sparse_matmul
+  shardy share_kv_projections shared_experts sinkhorn_iterations
+  sliding_window_size source_checkpoint_layout
   spatial_merge_size_for_vit stack_prefill_result_cache standalone_checkpointer_drop_page_cache_before_restore
   standalone_checkpointer_enable_restore_in_loop standalone_checkpointer_per_step_interval
   standalone_checkpointer_start_from_checkpoint step_deviation_interval_seconds subslice_shape

@@ -228,16 +228,17 @@ class Run:
         overwrite: bool = False,
         format: str | None = None,
         quantization: str | None = None,
+        scan_layers: bool = True,
         hub_repo: str | None = None,
         hub_private: bool = True,
         **keys: Any,
     ) -> float | None:
-        """Writes a checkpoint as a Hugging Face model, as a PEFT adapter (`merge=False`), or with `format="gguf"`.
+        """Writes a checkpoint as a Hugging Face model, a PEFT adapter (`merge=False`), or in `format` gguf or maxtext.
 
         `path` may be `gs://`, and `hub_repo` also uploads it. Returns how far the logits of the export, read back, are
         from the run's; None if one layer is too large for a device.
         """
-        request = Request.of(format, merge, weight_dtype, quantization)
+        request = Request.of(format, merge, weight_dtype, quantization, scan_layers)
         done = launch.export(self._stored, step, os.fspath(path), request, keys, overwrite, hub_repo, hub_private)
         for note in done.notes:
             log.info("%s", note)

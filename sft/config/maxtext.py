@@ -1,4 +1,4 @@
-"""Keys of MaxText that this tool lacks: accepted where they ask for what it does anyway, and refused otherwise."""
+"""Keys of MaxText that this tool lacks: accepted where they change nothing that is learned, and refused otherwise."""
 
 import functools
 import logging
@@ -11,6 +11,11 @@ from sft.errors import UserError
 log = logging.getLogger(__name__)
 
 WORDS = {"true": 1.0, "false": 0.0, "": None, "null": None, "none": None, "~": None}
+# With these as `hf_path`, MaxText reads the files that other keys name.
+FILE_FORMATS = ("parquet", "json", "csv", "arrow", "text")
+FILE_KEYS = {"hf_train_files": "train_file", "hf_eval_files": "eval_file"}
+# The data set of MaxText's sft.yml. It has no split `train`, and MaxText's commands leave its split to that file.
+ULTRACHAT = "HuggingFaceH4/ultrachat_200k"
 
 
 def without_maxtext_keys(keys: Mapping[str, Any], ours: Collection[str]) -> dict[str, Any]:
@@ -19,21 +24,38 @@ def without_maxtext_keys(keys: Mapping[str, Any], ours: Collection[str]) -> dict
     zeros = ["eval_per_device_batch_size"]
     zeros += ["lora.lora_rank", "lora.lora_alpha"] if _plain(keys.get("lora.enable_lora")) == 0 else []
     keys = {key: value for key, value in keys.items() if not (key in zeros and _plain(value) == 0)}
+    keys = _with_our_data_keys(keys)
     if not (foreign := [key for key in keys if key not in ours and key in _known_keys()]):
         return keys
     fixed, advice = _table()["fixed"], _table()["advice"]
     refusals = []
     for key in foreign:
         way_out = advice.get(key, "Leave it out.")
-        if key not in fixed:
+        if key in fixed and _plain(keys[key]) == _plain(fixed[key]):
+            continue
+        if key in _table()["any_value"].split():
+            if key in advice:
+                log.warning("%s=%s is not followed. %s", key, keys[key], way_out)
+        elif key not in fixed:
             refusals.append(f"{key} is a MaxText key that this tool does not have. {way_out}")
-        elif _plain(keys[key]) != _plain(fixed[key]):
+        else:
             only = "empty" if fixed[key] is None else str(fixed[key]).lower()
             refusals.append(f"{key}={keys[key]}: {key} is a MaxText key that can only be {only} here. {way_out}")
     if refusals:
         raise UserError("\n".join(refusals))
-    log.info("These MaxText keys ask for what is done anyway: %s.", ", ".join(foreign))
+    log.info("These MaxText keys change nothing here: %s.", ", ".join(foreign))
     return {key: value for key, value in keys.items() if key not in foreign}
+
+
+def _with_our_data_keys(keys: dict[str, Any]) -> dict[str, Any]:
+    hf_path = keys.get("hf_path")
+    if not isinstance(hf_path, str):
+        return keys
+    if hf_path in FILE_FORMATS and keys.get("hf_train_files"):
+        files = {ours: keys[theirs] for theirs, ours in FILE_KEYS.items() if keys.get(theirs)}
+        replaced = ("hf_path", "train_split", "hf_eval_split", *FILE_KEYS)
+        return {key: value for key, value in keys.items() if key not in replaced} | files
+    return {"train_split": "train_sft"} | keys if hf_path == ULTRACHAT else keys
 
 
 @functools.cache
@@ -43,7 +65,7 @@ def _table() -> dict[str, Any]:
 
 @functools.cache
 def _known_keys() -> set[str]:
-    return {*_table()["fixed"], *_table()["advice"], *_table()["others"].split()}
+    return {*_table()["fixed"], *_table()["advice"], *_table()["any_value"].split(), *_table()["others"].split()}
 
 
 def _plain(value: Any) -> float | str | None:

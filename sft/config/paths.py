@@ -9,7 +9,7 @@ from sft.config.presets import find_preset
 from sft.config.schema import SHIPPED_TEMPLATE
 
 PATH_KEYS = ("model", "teacher_model", "tokenizer_path", "chat_template_path", "lora.lora_restore_path")
-PATH_KEYS += ("train_file", "eval_file", "hf_path")
+PATH_KEYS += ("load_parameters_path", "train_file", "eval_file", "hf_path")
 
 
 def map_paths(values: Mapping[str, Any], change: Callable[[str], str]) -> dict[str, Any]:

@@ -75,6 +75,10 @@ class ModelKeys(Section):
     """A Hub token, which is never stored or shown. Unset: `HF_TOKEN`, or the one from `hf auth login`."""
     weights: Literal["pretrained", "random"] = "pretrained"
     """`random` takes only the model's shape, and downloads no weights."""
+    load_parameters_path: str | None = None
+    """A MaxText checkpoint, such as `gs://bucket/0/items`. `model` then gives only the config and the tokenizer."""
+    rope_type: Literal["default", "llama3.1"] | None = None
+    """The order of a head's values in MaxText's checkpoints. Unset: `llama3.1` for Llama 3.1 and 3.2."""
     init_weights_seed: Seed = 0
     """Seed of random weights and of LoRA adapters."""
     tokenizer_path: str | None = None
@@ -448,6 +452,7 @@ class Config(OutputKeys, ShardingKeys, ObjectiveKeys, EvalKeys, OptimizerKeys, B
             raise ValueError("lora.lora_weight_qtype needs lora.enable_lora=true: quantized weights cannot be trained.")
         for keys, are_given in {
             "trainable_parameters_mask and lora.enable_lora": self.trainable_parameters_mask and self.lora.enable_lora,
+            "load_parameters_path and weights=random": self.load_parameters_path and self.weights == "random",
             "system_prompt and system_prompt_file": self.system_prompt and self.system_prompt_file,
             "use_dpo and teacher_model": self.use_dpo and self.teacher_model,
             "use_dpo and dataset_type=synthetic": self.use_dpo and synthetic,

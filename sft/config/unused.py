@@ -25,6 +25,7 @@ NEEDS: list[tuple[str, Callable[[Config], object], str]] = [
     ("use_dpo=true", lambda c: c.use_dpo, "dpo.algo"),
     ("use_dpo=true dpo.algo=dpo", lambda c: c.use_dpo and c.dpo.algo == "dpo", "dpo.dpo_beta dpo.dpo_label_smoothing"),
     ("use_dpo=true dpo.algo=orpo", lambda c: c.use_dpo and c.dpo.algo == "orpo", "dpo.orpo_lambda"),
+    ("load_parameters_path", lambda c: c.load_parameters_path or not c.rope_type, "rope_type"),
     ("teacher_model", lambda c: c.teacher_model, "teacher_revision distill_alpha distill_temperature"),
     (
         "opt_type=adamw or muon",

@@ -10,6 +10,7 @@ from huggingface_hub import ModelCard, ModelCardData
 from sft.exporters.exporter import Exporter
 from sft.hf.hub import Repository
 from sft.metrics.best import is_score
+from sft.setup.maxtext import checkpoint_path
 
 log = logging.getLogger(__name__)
 
@@ -24,8 +25,10 @@ def model_card(exporter: Exporter, method: str, step: int | None, lines: list[di
     base, weights = Repository.of_model(exporter.spec.config), exporter.spec.config.weights
     base_name = Path(base.location).name if base.is_local else base.location
     licence = _read_licence(base) if weights == "pretrained" else {}
+    if checkpoint_path(exporter.spec.config):
+        weights = "a MaxText checkpoint's"
     metadata = ModelCardData(
-        base_model=None if base.is_local or weights == "random" else base.location,
+        base_model=None if base.is_local or weights != "pretrained" else base.location,
         library_name=exporter.library,
         pipeline_tag="text-generation",
         tags=["sft"],

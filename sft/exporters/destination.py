@@ -135,5 +135,5 @@ def _replace_files(new: Path, files: list[str], output: Any, move: Callable[[Pat
     for name in sorted(exported, key=lambda name: name not in MARKERS):
         remote.request(lambda name=name: (output / name).unlink(missing_ok=True))
     for name in [*sorted(files, key=lambda name: name in MARKERS), MANIFEST]:
-        remote.request(lambda name=name: (output / name).parent.mkdir(exist_ok=True))
+        remote.request(lambda name=name: (output / name).parent.mkdir(parents=True, exist_ok=True))
         move(new / name, output / name)

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 from sft.exporters import files, modelfile
+from sft.exporters.request import Request
 from sft.hf.hub import Repository
 from sft.models.decoder import Decoder
 from sft.rendering.renderer import Renderer
@@ -37,6 +38,7 @@ class Exporter(abc.ABC):
     dtype: str
     served: Served | None
     """None if the run had no tokenizer."""
+    request: Request
     library: ClassVar[str]
     """What opens the export, for the model card."""
 
@@ -55,6 +57,11 @@ class Exporter(abc.ABC):
     def python(self, folder: str) -> list[str]:
         """Lines that load the export, where the library's usual call is not enough."""
         return []
+
+    @property
+    def vocab_size(self) -> int:
+        """How many tokens' rows the export holds."""
+        return self.spec.base.spec.vocab_size
 
     @property
     def trained_length(self) -> int:

@@ -10,12 +10,11 @@ import numpy as np
 from huggingface_hub import constants, split_state_dict_into_shards_factory
 from safetensors.numpy import save_file
 
-from sft.hf.tensors import DTYPES, row_blocks
+from sft.hf.tensors import DTYPE_NAMES, row_blocks
 from sft.rendering.tokenizer import adds_bos
 from sft.storage.run_folder import save_tokenizer
 
 SHARD_BYTES = 2 * 2**30
-DTYPE_NAMES = {np.dtype(dtype): name for name, dtype in DTYPES.items()}
 
 
 class LazyTensor(NamedTuple):

@@ -13,6 +13,7 @@ from sft.hf.tensors import TensorFiles
 from sft.models.decoder import Decoder
 from sft.models.peft_format import PeftFormat
 from sft.setup.load import lazy_model
+from sft.setup.maxtext import checkpoint_path
 
 log = logging.getLogger(__name__)
 
@@ -34,7 +35,8 @@ class PeftExporter(Exporter):
         content = {
             "peft_type": "LORA",
             "task_type": "CAUSAL_LM",
-            "base_model_name_or_path": Repository.of_model(config).location,
+            # No Hugging Face model has the weights of a MaxText checkpoint, so a reader must not choose one by itself.
+            "base_model_name_or_path": None if checkpoint_path(config) else Repository.of_model(config).location,
             "revision": config.revision,
             "r": lora.lora_rank,
             "lora_alpha": lora.alpha if lora.alpha % 1 else int(lora.alpha),  # Ollama reads only an integer.
@@ -46,6 +48,9 @@ class PeftExporter(Exporter):
 
     def commands(self, place: str, name: str) -> list[str]:
         options, base = self.spec.options, Repository.of_model(self.spec.config)
+        if checkpoint_path(self.spec.config):
+            model = f"model={shlex.quote(base.location)} load_parameters_path=CHECKPOINT"
+            return [f"sft serve {model} lora.lora_restore_path={place}", "# Its base is the run's MaxText checkpoint."]
         max_rank = next((rank for rank in VLLM_RANKS if rank >= options.lora.lora_rank), None)
         refused = {"DoRA": options.lora.use_dora, "trained token rows": options.token_rows, "this rank": not max_rank}
         if reason := next((reason for reason, holds in refused.items() if holds), None):
@@ -56,6 +61,8 @@ class PeftExporter(Exporter):
         return [f"vllm serve {shlex.quote(base.location)}{revision} {own_files} {lora_flags}"]
 
     def python(self, folder: str) -> list[str]:
+        if checkpoint_path(self.spec.config):
+            return []
         return [
             "import peft, transformers",
             f"model = peft.AutoPeftModelForCausalLM.from_pretrained({folder!r})",

@@ -30,9 +30,9 @@ def fits(model: Decoder, available_bytes: float) -> bool:
     return values * BYTES_PER_VALUE <= available_bytes
 
 
-def sample_vocabulary(model: Decoder) -> np.ndarray:
+def sample_vocabulary(model: Decoder, size: int) -> np.ndarray:
     """The ids of the tokens that a probe reads and predicts. Those with trained rows come first."""
-    drawn = np.random.default_rng(0).permutation(model.spec.vocab_size)[:SAMPLED_TOKENS]
+    drawn = np.random.default_rng(0).permutation(size)[:SAMPLED_TOKENS]
     return np.array(list(dict.fromkeys([*model.token_rows, *drawn.tolist()])))
 
 

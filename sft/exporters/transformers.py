@@ -33,7 +33,7 @@ class TransformersExporter(Exporter):
         base = self.spec.base
         self.write_tokenizer(folder)
         files.write_sharded(folder, self._tensors(model))
-        text = self._as_written(whole_config(base.hf_config, base.family.defaults))
+        text = self.text_config(base.hf_config)
         outer = self._as_written(base.published_config) | {"text_config": text}
         files.write_json(folder / "config.json", outer if base.is_wrapped else text)
         for name in PROCESSOR_FILES if base.is_wrapped else ():
@@ -59,6 +59,9 @@ class TransformersExporter(Exporter):
         # Ollama reads a SentencePiece vocabulary only from SentencePiece's own file.
         is_sentencepiece = getattr(self.served.renderer.tokenizer.backend_tokenizer.model, "byte_fallback", False)
         return not is_sentencepiece or bool(self.served.tokenizer_source.file("tokenizer.model"))
+
+    def text_config(self, given: dict[str, Any]) -> dict[str, Any]:
+        return self._as_written(whole_config(given, self.spec.base.family.defaults))
 
     def _as_written(self, config: dict[str, Any]) -> dict[str, Any]:
         """Quantized weights are written decoded. Older readers know the precision as `torch_dtype`."""

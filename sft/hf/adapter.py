@@ -30,7 +30,10 @@ class Adapter:
     def open(cls, key: str, name: str, token: str | None, revision: str | None = None) -> "Adapter":
         repository = Repository.find(key, name, revision, token)
         if (content := repository.read_json(ADAPTER_CONFIG)) is None:
-            raise UserError(f"{key}={name} has no {ADAPTER_CONFIG}. For a run's adapter: sft export merge=false")
+            raise UserError(
+                f"{key}={name} has no {ADAPTER_CONFIG}. For a run's adapter: sft export merge=false. For MaxText's: "
+                "its to_huggingface, with only lora.lora_restore_path."
+            )
         refused = [name for name in NOT_MERGEABLE.split() if content.get(name)]
         if content.get("peft_type") not in ("LORA", "TRAINABLE_TOKENS"):
             refused.append("peft_type")

@@ -31,6 +31,11 @@ SETTLE_SECONDS = 2
 DTYPES = {"BF16": ml_dtypes.bfloat16, "F8_E4M3": ml_dtypes.float8_e4m3fn, "F8_E8M0": ml_dtypes.float8_e8m0fnu}
 DTYPES |= {"BOOL": "?", "I8": "i1", "U8": "u1"}
 DTYPES |= {f"{kind}{8 * size}": f"{kind.lower()}{size}" for kind in "FIU" for size in (2, 4, 8)}
+DTYPE_NAMES = {np.dtype(dtype): name for name, dtype in DTYPES.items()}
+
+Region = tuple[slice, ...]
+"""A part of a tensor: a start and a stop on every axis."""
+RegionReader = Callable[[Sequence[tuple[str, Region]]], Iterator[np.ndarray]]
 
 
 @dataclass(frozen=True)
@@ -65,8 +70,17 @@ class TensorFiles:
     def is_bfloat16(self) -> bool:
         return all(tensor.dtype == "BF16" for tensor in self.tensors.values() if len(tensor.shape) > 1)
 
+    @property
+    def is_read_by_stack(self) -> bool:
+        """Whether reading one layer's tensor costs as much as reading that of every layer."""
+        return False
+
     def read(self, name: str) -> np.ndarray:
         return self.values(self.tensors[name])
+
+    def region_reader(self, names: Sequence[str]) -> RegionReader | None:
+        """What reads regions of these tensors in one pass, if that saves reading. A mapped file needs none."""
+        return None
 
     def are_equal(self, first: str, second: str) -> bool:
         one, other = self.tensors[first], self.tensors[second]

@@ -20,6 +20,7 @@ from sft.exporters import destination, files, probe
 from sft.exporters.card import model_card
 from sft.exporters.exporter import Exporter, Served
 from sft.exporters.gguf import GgufExporter
+from sft.exporters.maxtext import MaxTextExporter
 from sft.exporters.peft import PeftExporter
 from sft.exporters.request import Request
 from sft.exporters.transformers import TransformersExporter
@@ -29,6 +30,7 @@ from sft.jobs.quantizing import cost_of_quantizing
 from sft.models.decoder import Decoder
 from sft.rendering.tokenizer import load_renderer
 from sft.setup.compilation import compilation_cache
+from sft.setup.maxtext import checkpoint_path
 from sft.setup.objective import describe_method
 from sft.setup.resolve import resolve, with_weights
 from sft.setup.run_spec import RunSpec
@@ -44,6 +46,7 @@ EXPORTERS: dict[str, type[Exporter]] = {
     "transformers": TransformersExporter,
     "peft": PeftExporter,
     "gguf": GgufExporter,
+    "maxtext": MaxTextExporter,
 }
 # As a share of the largest logit. Merging in float32 moves logits by about a hundredth of this.
 TOLERANCE = 1e-3
@@ -77,11 +80,12 @@ def export(
     spec = resolve(settings, jax.devices(), trains=False, run=run)
     has_tokenizer = config.tokenizer_path or (not run and any(map(Repository.of_model(config).file, TOKENIZER_FILES)))
     served = _served(spec, trained) if has_tokenizer else None
-    EXPORTERS[request.format](spec, request.dtype or "float32", served)  # Refuses before any download.
+    EXPORTERS[request.format](spec, request.dtype or "float32", served, request)  # Refuses before any download.
     spec = with_weights(spec)
     # Adapters are float32 even beside a bfloat16 base, and rounding the merged sum would undo much of the training.
-    exact_dtype = "float32" if config.lora.enable_lora else spec.options.weight_dtype
-    exporter = EXPORTERS[request.format](spec, request.dtype or exact_dtype, served)
+    # The scales that MaxText folds into its weights would be rounded too.
+    exact_dtype = "float32" if config.lora.enable_lora or request.format == "maxtext" else spec.options.weight_dtype
+    exporter = EXPORTERS[request.format](spec, request.dtype or exact_dtype, served, request)
     is_exact = exporter.dtype in (exact_dtype, "float32", "f32")
     name = _served_name(upload.repo.rpartition("/")[2] if upload else output.name)
     if not served:
@@ -135,7 +139,8 @@ def _served(spec: RunSpec, trained: Config) -> Served:
 
 def _compare_logits(exporter: Exporter, folder: Path, model: Decoder, is_exact: bool) -> Exported:
     """`is_exact` says that the export's precision holds the weights of `model`, the run's, without rounding."""
-    written, device, vocabulary = exporter.read_back(folder), exporter.spec.devices[0], probe.sample_vocabulary(model)
+    written, device = exporter.read_back(folder), exporter.spec.devices[0]
+    vocabulary = probe.sample_vocabulary(model, exporter.vocab_size)
     if not probe.fits(model, exporter.spec.available_memory):
         log.warning("One layer is too large for a device of this machine, so the export's logits were not checked.")
         return Exported()
@@ -143,7 +148,7 @@ def _compare_logits(exporter: Exporter, folder: Path, model: Decoder, is_exact: 
     gap = float(np.abs(probe.probe(written, vocabulary, device) - expected).max())
     if is_exact and not gap <= TOLERANCE * np.abs(expected).max():
         raise RunFailed(f"Read back, the export's logits differ from the run's by {gap:.3g}. It was not kept.")
-    if not (isinstance(exporter, TransformersExporter) and exporter.dtype == "float32"):
+    if not (type(exporter) is TransformersExporter and exporter.dtype == "float32"):
         return Exported(gap)
     moved = np.abs(probe.probe(written, vocabulary, device, round_to=jnp.bfloat16) - expected).max()
     when = "Without --dtype float32," if exporter.vllm_dtype == "float32" else "For this model,"
@@ -153,7 +158,9 @@ def _compare_logits(exporter: Exporter, folder: Path, model: Decoder, is_exact: 
 def _upload(upload: Upload, staging: Path, config: Config) -> RunFailed | None:
     """Returns a failure instead of raising it, so that the local export is still kept."""
     adapter, base = staging / ADAPTER_CONFIG, Repository.of_model(config)
-    local = json.loads(adapter.read_bytes()) if adapter.exists() and base.is_local else None
+    local = (
+        json.loads(adapter.read_bytes()) if adapter.exists() and base.is_local and not checkpoint_path(config) else None
+    )
     if local:  # A path of this machine is not published.
         files.write_json(adapter, local | {"base_model_name_or_path": Path(base.location).name})
     try:

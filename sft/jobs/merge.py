@@ -27,6 +27,11 @@ def find_stages(settings: Settings) -> dict[str, Stage]:
     stages, config = {}, settings.config
     for key, revision_key in MODEL_KEYS.items():
         source = None if _names_deleted_source(config, key) else find_source(key, config)
+        if source and key == "model" and config.load_parameters_path:
+            raise UserError(
+                f"model={config.model} is a run or an adapter, whose weights load_parameters_path would replace. Leave "
+                "that out, or give the base model as model= and an adapter as lora.lora_restore_path."
+            )
         if isinstance(source, StoredRun):
             stages[key] = Stage(find_checkpoint(source, as_step(revision_key, getattr(config, revision_key))))
         elif source:

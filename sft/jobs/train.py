@@ -27,6 +27,7 @@ from sft.setup import identity, memory, resume, tuning
 from sft.setup.batch_size import with_chosen_batch
 from sft.setup.compilation import compilation_cache
 from sft.setup.lengths import with_room_for_stream
+from sft.setup.load import check_checkpoint
 from sft.setup.memory_advice import as_keys
 from sft.setup.resolve import resolve, with_token_rows, with_weights
 from sft.setup.reuse import Reuse, repositories_key
@@ -95,6 +96,7 @@ def _find_run(settings: Settings, objects: Objects, reuse: Reuse) -> tuple[Store
         with fail_together():
             spec, manifest = _resolve_for(run, settings, stages, objects, reuse)
             check_files_exist(spec.config, objects.data)
+            check_checkpoint(spec.config, spec.base)
         check_folder_is_shared(run.folder, spec.config.base_output_directory)
         spec = _with_pinned_commits(spec)
         with fail_together():

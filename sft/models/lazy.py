@@ -1,10 +1,13 @@
 """A stand-in for a variable's value that stays on the disk, and is read one tensor at a time."""
 
-from collections.abc import Callable, Iterator
+import itertools
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+
+from sft.hf.tensors import Region
 
 Index = tuple[int, ...]
 
@@ -17,6 +20,8 @@ class LazyArray:
     dtype: Any
     stacked_axes: int
     read: Callable[[Index], np.ndarray]
+    read_regions: Callable[[Sequence[tuple[Index, Region]]], Iterator[np.ndarray]] | None = None
+    """Gives `regions` without reading the rest of their tensors."""
 
     @classmethod
     def of(cls, values: np.ndarray) -> "LazyArray":
@@ -37,3 +42,12 @@ class LazyArray:
 
     def tensors(self) -> Iterator[tuple[Index, np.ndarray]]:
         return ((index, self.read(index)) for index in np.ndindex(self.shape[: self.stacked_axes]))
+
+    def regions(self, asked: Sequence[tuple[Index, Region]]) -> Iterator[np.ndarray]:
+        """A region of the tensor at each index. Those of one tensor are asked for together."""
+        if self.read_regions:
+            yield from self.read_regions(asked)
+            return
+        for index, of_tensor in itertools.groupby(asked, key=lambda each: each[0]):
+            tensor = self.read(index)
+            yield from (tensor[region] for _, region in of_tensor)

@@ -4,6 +4,7 @@ import functools
 import itertools
 import zlib
 from collections import defaultdict
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -13,7 +14,7 @@ import numpy as np
 from flax import nnx
 from jax.sharding import Sharding
 
-from sft.hf.tensors import TensorFiles
+from sft.hf.tensors import Region, RegionReader, TensorFiles
 from sft.models import quantized
 from sft.models.decoder import Decoder, TokenRows
 from sft.models.families.common import Family
@@ -38,6 +39,10 @@ class Slot:
     variable: nnx.Variable
     index: Index
 
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return quantized.kernel_shape(self.variable)[len(self.index) :]
+
 
 def attach_weights(model: Decoder, family: Family, files: TensorFiles | None, seed: int) -> None:
     """Gives each variable a `LazyArray` over `files`, or of random values. New LoRA adapters change no output."""
@@ -50,7 +55,9 @@ def attach_weights(model: Decoder, family: Family, files: TensorFiles | None, se
         source = None if isinstance(variable, nnx.LoRAParam) else files
         shape, initial = quantized.kernel_shape(variable), variable.get_metadata()["initial"]
         read = functools.partial(_read_tensor, parts, source, dtype, shape, initial, seed)
-        values = LazyArray(shape, dtype, len(next(iter(parts))), read)
+        reader = source and source.region_reader([part.name for part in parts.values()])
+        read_regions = reader and functools.partial(_read_regions, parts, reader)
+        values = LazyArray(shape, dtype, len(next(iter(parts))), read, read_regions)
         if quantized.is_quantized(variable):
             _attach_quantized(variable, variables[f"{path}_scale", layers], values)
         else:
@@ -111,7 +118,7 @@ def stored_tensors(model: Decoder, family: Family) -> dict[str, list[Slot]]:
 def hf_shapes(model: Decoder, family: Family) -> dict[str, tuple[int, ...]]:
     """The name and shape of each tensor in the base model's files."""
     return {
-        name: stored_shape([(slot.part, quantized.kernel_shape(slot.variable)[len(slot.index) :]) for slot in slots])
+        name: stored_shape([(slot.part, slot.shape) for slot in slots])
         for name, slots in stored_tensors(model, family).items()
     }
 
@@ -162,6 +169,13 @@ def _read_tensor(
     return part.take(files.read(part.name) if index else files.copy(files.tensors[part.name], dtype))
 
 
+def _read_regions(
+    parts: dict[Index, Part], reader: RegionReader, asked: Sequence[tuple[Index, Region]]
+) -> Iterator[np.ndarray]:
+    """Files that have a `reader` hold each parameter as a whole tensor."""
+    return reader([(parts[index].name, region) for index, region in asked])
+
+
 def _row_norms(arrays: Arrays, kernel: str, layers: range | None, index: Index) -> np.ndarray:
     """What DoRA's magnitudes start as."""
     return np.linalg.norm(np.float32(base_tensor(arrays, kernel, layers, index)), axis=1)
@@ -186,7 +200,7 @@ def _attach_quantized(codes: nnx.Variable, scale: nnx.Variable, values: LazyArra
 
 
 def _sharded(values: LazyArray, sharding: Sharding) -> jax.Array:
-    """The host holds only its own shards and one tensor at a time."""
+    """The host holds only its own shards, and what it is reading: one tensor, or those shards as they are stored."""
     shape = values.shape
 
     def ranges(index: tuple[slice, ...] | None) -> tuple[range, ...]:
@@ -194,12 +208,14 @@ def _sharded(values: LazyArray, sharding: Sharding) -> jax.Array:
 
     local = set(map(ranges, sharding.addressable_devices_indices_map(shape).values()))
     shards = {covered: np.empty(sharding.shard_shape(shape), values.dtype) for covered in local}
-    for index, tensor in values.tensors():
-        for covered, shard in shards.items():
-            leading = list(zip(index, covered, strict=False))
-            if all(number in numbers for number, numbers in leading):
-                part = tuple(slice(numbers.start, numbers.stop) for numbers in covered[len(index) :])
-                shard[tuple(number - numbers.start for number, numbers in leading)] = tensor[part]
+    asked, targets = [], []
+    for index, covered in itertools.product(np.ndindex(shape[: values.stacked_axes]), shards):
+        leading = list(zip(index, covered, strict=False))
+        if all(number in numbers for number, numbers in leading):
+            asked.append((index, tuple(slice(numbers.start, numbers.stop) for numbers in covered[len(index) :])))
+            targets.append(shards[covered][*(number - numbers.start for number, numbers in leading), ...])
+    for target, region in zip(targets, values.regions(asked), strict=True):
+        target[...] = region
     return jax.make_array_from_callback(shape, sharding, lambda index: shards[ranges(index)])
 
 

@@ -16,13 +16,14 @@ from sft.hf.hub import Repository, known_config
 from sft.hf.tensors import TensorFiles
 from sft.models import lora, quantized
 from sft.models.decoder import Decoder
-from sft.models.families import read_architecture, text_config
+from sft.models.families import read_architecture, text_config, text_only_config
 from sft.models.layer import Layer
 from sft.models.merging import TABLES, adapted_vocab_size, merge_into
 from sft.models.peft_format import PeftFormat
 from sft.models.spec import ModelSpec
 from sft.models.weights import attach_weights, place_weights
 from sft.rendering.tokenizer import load_tokenizer
+from sft.setup import maxtext
 from sft.setup.run_spec import BaseModel, ModelOptions
 from sft.sharding import Layout, logical_axes
 
@@ -34,14 +35,22 @@ def known_base(keys: ModelKeys) -> BaseModel:
     return _read_config(keys, known_config(keys))
 
 
+def check_checkpoint(keys: ModelKeys, base: BaseModel) -> None:
+    """Refuses a `load_parameters_path` that does not fit `base`, from `known_base`. Reads only its metadata."""
+    maxtext.open_checkpoint(keys, base, known_config(keys))
+
+
 def download_base(keys: ModelKeys) -> BaseModel:
     """The published config and weights. A config that we cannot follow is refused before the weights are fetched."""
     if (preset := find_preset(keys.model)) and preset.repo is None:
         raise UserError(f"model={keys.model} is a shape with no trained weights. Add weights=random.")
     repository = Repository.of_model(keys)
     base = _read_config(keys, published := repository.hf_config())
-    block = (base.published_config.get("quantization_config") or {}).get("weight_block_size")
-    files = TensorFiles(repository.weight_files(), repository.setting, base.family.unused_tensors(base.spec), block)
+    if files := maxtext.open_checkpoint(keys, base, published):
+        files.describe()
+    else:
+        block = (base.published_config.get("quantization_config") or {}).get("weight_block_size")
+        files = TensorFiles(repository.weight_files(), repository.setting, base.family.unused_tensors(base.spec), block)
     base = _tied_as_stored(replace(base, files=files), files)
     published_size = read_architecture(published, "")[1].vocab_size
     for name in [str(base.family.weights.get(table)) for table in TABLES]:
@@ -111,6 +120,8 @@ def load_model(base: BaseModel, options: ModelOptions, layout: Layout, frozen: d
 
 def _read_config(keys: ModelKeys, content: dict[str, Any]) -> BaseModel:
     family, spec = read_architecture(content, f"model={keys.model}")
+    if keys.load_parameters_path:
+        content = text_only_config(content)
     path = keys.lora.lora_restore_path
     adapter = Adapter.open("lora.lora_restore_path", path, keys.hf_access_token) if path else None
     new = load_tokenizer(keys).convert_tokens_to_ids(list(keys.add_tokens)) if keys.add_tokens else []

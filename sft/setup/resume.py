@@ -31,7 +31,7 @@ NEUTRAL_KEYS = {*PROCESS_KEYS, *ShardingKeys.model_fields, *OutputKeys.model_fie
 NEUTRAL_KEYS |= {"remat_policy", "optimizer_memory_host_offload", "attention"}
 NEUTRAL_KEYS |= {"per_device_batch_size", "gradient_accumulation_steps"}
 NEUTRAL_KEYS |= {"model", "teacher_model", "tokenizer_path", "chat_template_path", "lora.lora_restore_path"}
-NEUTRAL_KEYS |= {"train_file", "eval_file", "hf_path"}
+NEUTRAL_KEYS |= {"load_parameters_path", "train_file", "eval_file", "hf_path"}
 # Where a run's value for one of these was automatic, it stays, whatever would be chosen today.
 KEPT_KEYS = (
     "share_prefixes",

@@ -3,6 +3,7 @@
 import functools
 import logging
 import math
+from collections.abc import Iterable
 from io import BufferedRandom
 
 import numpy as np
@@ -57,19 +58,27 @@ def open_lazily(spec: RunSpec, checkpoint: Checkpoint | None, scratch: BufferedR
     """As `open_model`, but with a `LazyArray` for each value.
 
     A checkpoint can only be read a whole stack of layers at a time. So its weights are copied to the file `scratch`,
-    from which any one layer can be.
+    from which any one layer can be. So are those of a base that MaxText wrote.
     """
     if checkpoint:
         check_base(spec, checkpoint)
     model = lazy_model(spec.base, spec.options)
+    if spec.base.files and spec.base.files.is_read_by_stack:
+        for _, _, variable in model.parameters(nnx.Not(model.trainable) if checkpoint else ...):
+            _copy_to_scratch(variable, (tensor for _, tensor in variable.get_raw_value().tensors()), scratch)
     if checkpoint:
         directory, trained = checkpoint.run.folder.checkpoints, nnx.state(model, model.trainable)
         for variable, blocks in checkpoints.read_model(directory, checkpoint.step, trained):
-            shape, dtype, start = variable.shape, np.dtype(variable.dtype), scratch.tell()
-            scratch.writelines(block.astype(dtype).tobytes() for block in blocks)
-            read = functools.partial(_read_scratch, scratch, start, shape, dtype)
-            variable.set_raw_value(LazyArray(shape, dtype, max(0, len(shape) - 2), read))
+            _copy_to_scratch(variable, blocks, scratch)
     return model
+
+
+def _copy_to_scratch(variable: nnx.Variable, blocks: Iterable[np.ndarray], scratch: BufferedRandom) -> None:
+    """Appends the variable's values, given in consecutive `blocks`, and makes it read them from there."""
+    shape, dtype, start = variable.shape, np.dtype(variable.dtype), scratch.tell()
+    scratch.writelines(block.astype(dtype).tobytes() for block in blocks)
+    read = functools.partial(_read_scratch, scratch, start, shape, dtype)
+    variable.set_raw_value(LazyArray(shape, dtype, max(0, len(shape) - 2), read))
 
 
 def _read_scratch(

@@ -105,14 +105,14 @@ class Checkpoints:
         except Exception as error:  # Orbax passes on whatever TensorStore, gcsfs or its own threads raise.
             if not isinstance(self._directory, Path):
                 raise RunFailed(
-                    f"Cannot write a checkpoint in {self._directory}: {_brief(error)}. Earlier ones are intact. "
+                    f"Cannot write a checkpoint in {self._directory}: {brief(error)}. Earlier ones are intact. "
                     "Check your access to the bucket, and run the same command again."
                 ) from error
             steps = saved_steps(self._directory)
             state = f"The one of step {steps[-1]} is intact" if steps else "There is no earlier one"
             raise RunFailed(
                 f"Cannot write a checkpoint in {self._directory}; is the disk full? {state}. "
-                f"Make room and run the same command again. ({_brief(error)})"
+                f"Make room and run the same command again. ({brief(error)})"
             ) from error
 
 
@@ -153,7 +153,7 @@ def restore(directory: Path, step: int, items: Mapping[str, nnx.State]) -> None:
         for name, target in targets.items()
     }
     path = directory / str(step)
-    with _explain_failed_read(path):
+    with explain_failed_read(path):
         # `metrics` is the eval loss that Orbax's manager stores. It warns of an item that has no handler.
         handler = ocp.CompositeCheckpointHandler(**_handlers(), metrics=ocp.JsonCheckpointHandler("metrics"))
         with ocp.Checkpointer(handler) as checkpointer:
@@ -169,11 +169,11 @@ def read_model(directory: Path, step: int, state: nnx.State) -> Iterator[tuple[n
     Orbax would hold two copies of an array as it reads it, and this holds one. The checksum is compared at the end.
     """
     path, checksum = directory / str(step), 0
-    url = str(path) if "://" in str(path) else Path(str(path)).absolute().as_uri()
+    url = store_url(path)
 
     def blocks(key: str, shape: tuple[int, ...]) -> Iterator[np.ndarray]:
         nonlocal checksum
-        with _explain_failed_read(path):
+        with explain_failed_read(path):
             store = {"driver": "ocdbt", "base": f"{url}/model/", "path": key}
             # A stored chunk may be the whole array, so it is cached while its blocks are read.
             cache = tensorstore.Context({"cache_pool": {"total_bytes_limit": 2**40}})
@@ -190,6 +190,11 @@ def read_model(directory: Path, step: int, state: nnx.State) -> Iterator[tuple[n
     _compare_checksums(path, {"model": checksum % 2**32})
 
 
+def store_url(path: Path) -> str:
+    """What TensorStore calls a folder, on a disk or in an object store."""
+    return str(path) if "://" in str(path) else Path(str(path)).absolute().as_uri()
+
+
 def _compare_checksums(path: Path, found: Mapping[str, Any]) -> None:
     expected = _metadata(path, "checksums") or {}
     if any(int(checksum) != expected.get(name) for name, checksum in found.items()):
@@ -197,18 +202,18 @@ def _compare_checksums(path: Path, found: Mapping[str, Any]) -> None:
 
 
 def _metadata(path: Path, key: str) -> Any:
-    with _explain_failed_read(path):
+    with explain_failed_read(path):
         return json.loads((path / "_CHECKPOINT_METADATA").read_bytes())["custom_metadata"].get(key)
 
 
 @contextlib.contextmanager
-def _explain_failed_read(path: Path) -> Iterator[None]:
+def explain_failed_read(path: Path) -> Iterator[None]:
     try:
         yield
     except Exception as error:  # Orbax wraps a failed read in a bare Exception.
         if remote.is_outage(error):
-            raise RunFailed(f"Cannot read the checkpoint {path}: {_brief(error)}. Run the command again.") from error
-        raise UserError(f"The checkpoint {path} is damaged ({_brief(error)}).") from error
+            raise RunFailed(f"Cannot read the checkpoint {path}: {brief(error)}. Run the command again.") from error
+        raise UserError(f"The checkpoint {path} is damaged ({brief(error)}).") from error
 
 
 def _set_aside(directory: Path, step: int) -> None:
@@ -275,6 +280,6 @@ def _inspect_arrays(arrays: list[jax.Array]) -> tuple[jax.Array, jax.Array]:
     return jnp.stack([jnp.isfinite(x).all() for x in arrays]).all(), jnp.stack(bits).sum()
 
 
-def _brief(error: BaseException) -> str:
+def brief(error: BaseException) -> str:
     text = " ".join(str(error.__cause__ or error).split())
     return text.partition(" [source locations")[0][:300]

@@ -26,7 +26,7 @@ def load(*arguments):
         ("learning_rte=1", "Did you mean learning_rate?"),
         ("lora_rank=4", "Did you mean lora.lora_rank?"),
         ("lora=true", "Did you mean lora.enable_lora=true?"),
-        ("scan_layers=false", "scan_layers is a MaxText key"),
+        ("fused_qkv=true", "fused_qkv is a MaxText key"),
         ("quantization=int8", "quantization is a MaxText key"),
         ("steps=many", "steps=many"),
         ("lora.lora_rank=0", "lora.lora_rank=0"),

@@ -68,14 +68,14 @@ def test_a_local_folder_is_not_hidden_by_a_preset_name(model_folder, tmp_path, m
 
 
 def test_keys_that_ask_for_what_is_done_anyway_are_listed_once_and_change_nothing(logs):
-    same = ["use_sft=true", "scan_layers=True", "enable_nnx=1", "tokenizer_type=huggingface", "load_parameters_path="]
+    same = ["use_sft=true", "scan_layers=True", "enable_nnx=1", "tokenizer_type=huggingface", "megablox=false"]
     assert load("model=a/b", *same) == load("model=a/b", "eval_per_device_batch_size=0.0")
     (line,) = logs.messages
     assert all(word.partition("=")[0] in line for word in same)
 
 
 def test_another_value_is_refused_with_every_such_key_named():
-    others = ["scan_layers=false", "tokenizer_type=tiktoken", "load_parameters_path=/ckpt/0/items", "muon_beta=0.9"]
+    others = ["capacity_factor=1", "tokenizer_type=tiktoken", "load_full_state_path=/ckpt/0/items", "muon_beta=0.9"]
     with pytest.raises(sft.UserError) as refusal:
         load("model=a/b", "use_sft=true", *others)
     lines = str(refusal.value).splitlines()

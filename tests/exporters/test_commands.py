@@ -8,6 +8,7 @@ import transformers
 from etils import epath
 
 from sft.exporters import probe
+from sft.exporters.request import Request
 from sft.jobs import export as job
 from sft.setup.resolve import resolve, with_weights
 from sft.setup.settings import EXPORTING, for_inference
@@ -18,7 +19,7 @@ from tests.exporters.test_serving import AS_PUBLISHED, export_untrained, sentenc
 
 def exporter_of(format, model, dtype="float32", **keys):
     spec = resolve(for_inference(None, None, {"model": model} | keys, EXPORTING)[0], tiny.jax.devices(), trains=False)
-    return job.EXPORTERS[format](with_weights(spec), dtype, job._served(spec, spec.config))
+    return job.EXPORTERS[format](with_weights(spec), dtype, job._served(spec, spec.config), Request(format))
 
 
 @pytest.mark.parametrize(

@@ -34,6 +34,8 @@ FAMILIES: dict[str, Family] = {
 # Each multimodal model_type, and that of its text model if `text_config` does not say.
 WRAPPERS = {name: f"{name}_text" for name in ("gemma3", "gemma4", "gemma4_unified", "qwen3_5", "qwen3_5_moe")}
 WRAPPERS["mistral3"] = "mistral"
+# The classes in transformers of the wrapped text models that MaxText's checkpoints hold by themselves.
+TEXT_CLASSES = {"gemma3_text": ["Gemma3ForCausalLM"], "llama": ["LlamaForCausalLM"], "mistral": ["MistralForCausalLM"]}
 # With these keys transformers adds noise in training only, so they do not change what a model computes.
 TRAINING_NOISE_KEYS = ("attention_dropout", "resid_pdrop", "router_jitter_noise")
 
@@ -44,6 +46,12 @@ def text_config(hf_config: dict[str, Any]) -> dict[str, Any]:
         return hf_config
     outer = {"model_type": WRAPPERS[model_type], "dtype": hf_config.get("dtype") or hf_config.get("torch_dtype")}
     return outer | (hf_config.get("text_config") or {})
+
+
+def text_only_config(hf_config: dict[str, Any]) -> dict[str, Any]:
+    """The `config.json` of a folder that holds only the text model."""
+    text = text_config(hf_config)
+    return text if text is hf_config else text | {"architectures": TEXT_CLASSES.get(text["model_type"])}
 
 
 def read_architecture(hf_config: dict[str, Any], where: str) -> tuple[Family, ModelSpec]:

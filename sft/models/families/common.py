@@ -8,6 +8,7 @@ from typing import Any
 
 from sft.errors import UserError
 from sft.models import spec
+from sft.models.families.maxtext import MaxTextFormat
 from sft.models.families.parts import Part
 from sft.models.mixers.attention import AttentionMixer
 from sft.models.mlp import ACTIVATIONS
@@ -184,6 +185,8 @@ class Family:
     """A pattern for stored tensors that the model does not use, besides those of a vision or audio encoder."""
     peft_experts: str | None = "model.layers.{}.mlp.experts"
     """The transformers module that holds the experts, as `gate_up_proj` and `down_proj`."""
+    maxtext: MaxTextFormat | None = None
+    """How MaxText stores the family. Without it, `load_parameters_path` and `format=maxtext` are refused."""
     ollama_imports: bool = False
     """Whether `ollama create` makes a working model of its Hugging Face folder. Any family's GGUF file works."""
     vllm_refuses: tuple[str, ...] = ()

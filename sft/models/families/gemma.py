@@ -2,7 +2,11 @@
 
 from collections.abc import Iterable
 from dataclasses import replace
+from typing import Any
 
+import ml_dtypes
+
+from sft.models.families import maxtext
 from sft.models.families.common import USUAL_DEFAULTS, USUAL_WEIGHTS, Family, HfConfig
 from sft.models.mixers.attention import AttentionMixer
 from sft.models.spec import LayerSpec, MlpSpec, ModelSpec, NormSpec
@@ -58,10 +62,54 @@ def _model(config: HfConfig, attentions: Iterable[AttentionMixer]) -> ModelSpec:
     )
 
 
+def _maxtext_keys(model: ModelSpec, model_name: str) -> dict[str, Any]:
+    keys = {"model_name": model_name, "final_logits_soft_cap": model.logit_soft_cap or 0.0}
+    first = maxtext.attention(model)
+    return keys | {"attn_logits_soft_cap": first.soft_cap or 0.0, "sliding_window_size": first.window or 0}
+
+
+def _gemma3_maxtext_keys(model: ModelSpec) -> dict[str, Any]:
+    """MaxText chooses the queries' scale by the model's name."""
+    first = maxtext.attention(model)
+    name = "gemma3-4b" if first.query_scale == first.head_dim**-0.5 else "gemma3-27b"
+    return _maxtext_keys(model, name) | {"local_rope_max_timescale": int(first.rope.theta)}
+
+
+# MaxText stores a norm's whole scale, and the embedding already multiplied.
+MAXTEXT_EMBEDDING = replace(maxtext.USUAL_WEIGHTS["embedding"], scale=lambda model: model.embedding_scale)
+MAXTEXT_WEIGHTS = maxtext.USUAL_WEIGHTS | {
+    "embedding": MAXTEXT_EMBEDDING,
+    "attention_norm.scale": maxtext.vector("pre_self_attention_norm.scale"),
+    "attention_output_norm.scale": maxtext.vector("post_self_attention_norm.scale"),
+    "mlp_norm.scale": maxtext.vector("pre_ffw_norm.scale"),
+    "mlp_output_norm.scale": maxtext.vector("post_ffw_norm.scale"),
+}
+MAXTEXT_WEIGHTS |= {path: replace(x, offset=1.0) for path, x in MAXTEXT_WEIGHTS.items() if path.endswith("norm.scale")}
+# `to_maxtext` ignores Gemma 2's `query_pre_attn_scalar`, and rounds the scale of Gemma 3's embedding to bfloat16.
+GEMMA2_QUERY = replace(maxtext.SCALED_QUERY, converter_scale=lambda model: maxtext.attention(model).head_dim ** -0.5)
+GEMMA3_EMBEDDING = replace(
+    MAXTEXT_EMBEDDING, converter_scale=lambda model: float(ml_dtypes.bfloat16(model.embedding_scale))
+)
+GEMMA2_IN_MAXTEXT = maxtext.MaxTextFormat(
+    MAXTEXT_WEIGHTS | {"self_attn.q_proj.kernel": GEMMA2_QUERY},
+    lambda model: _maxtext_keys(model, "gemma2-2b"),
+    slides=(True, False),
+    suffixes=("_local", "_global"),
+    fixed_norm_eps=1e-6,
+    vocab_sizes={256000: 256128},
+)
+GEMMA3_IN_MAXTEXT = maxtext.MaxTextFormat(
+    MAXTEXT_WEIGHTS | {"embedding": GEMMA3_EMBEDDING},
+    _gemma3_maxtext_keys,
+    slides=(True, True, True, True, True, False),
+    fixed_norm_eps=1e-6,
+    vocab_sizes={262208: 262144},
+)
 GEMMA2 = Family(
     gemma2,
     WEIGHTS,
     DEFAULTS | {"attn_logit_softcapping": 50.0, "final_logit_softcapping": 30.0},
+    maxtext=GEMMA2_IN_MAXTEXT,
     ollama_imports=True,
     vllm_refuses=("float16",),
 )
@@ -71,6 +119,7 @@ GEMMA3 = Family(
     DEFAULTS
     | {"vocab_size": 262208, "rope_theta": 1e6, "rope_local_base_freq": 1e4, "sliding_window_pattern": 6}
     | {"max_position_embeddings": 131072},
+    maxtext=GEMMA3_IN_MAXTEXT,
     ollama_imports=True,
     vllm_refuses=("float16",),
 )

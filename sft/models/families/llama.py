@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from sft.models.families import maxtext
 from sft.models.families.common import USUAL_DEFAULTS, USUAL_WEIGHTS, Family, HfConfig
 from sft.models.spec import LayerSpec, MlpSpec, ModelSpec
 
@@ -25,7 +26,8 @@ def _mlp(config: HfConfig) -> MlpSpec:
     return config.mlp(bias=bool(config.get("mlp_bias")))
 
 
-LLAMA = Family(llama, USUAL_WEIGHTS, USUAL_DEFAULTS, ollama_imports=True)
+IN_MAXTEXT = maxtext.MaxTextFormat(maxtext.WITH_SCALED_QUERY, lambda model: {"model_name": "llama3-8b"})
+LLAMA = Family(llama, USUAL_WEIGHTS, USUAL_DEFAULTS, maxtext=IN_MAXTEXT, ollama_imports=True)
 SMOLLM3 = Family(
     smollm3,
     USUAL_WEIGHTS,

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from sft.models.families import maxtext
 from sft.models.families.common import (
     FUSED_EXPERTS,
     ROUTER_DEFAULTS,
@@ -40,7 +41,11 @@ def _model(config: HfConfig, mlp: MlpSpec | MoeSpec, **attention: Any) -> ModelS
     return config.model([layer] * config["num_hidden_layers"])
 
 
-MISTRAL = Family(mistral, USUAL_WEIGHTS, DEFAULTS | {"sliding_window": 4096})
+MISTRAL_IN_MAXTEXT = maxtext.MaxTextFormat(maxtext.WITH_SCALED_QUERY, lambda model: {"model_name": "mistral-7b"})
+MIXTRAL_IN_MAXTEXT = maxtext.MaxTextFormat(
+    maxtext.WITH_SCALED_QUERY | maxtext.experts("MoeBlock_0"), lambda model: {"model_name": "mixtral-8x7b"}
+)
+MISTRAL = Family(mistral, USUAL_WEIGHTS, DEFAULTS | {"sliding_window": 4096}, maxtext=MISTRAL_IN_MAXTEXT)
 MINISTRAL3 = Family(ministral3, USUAL_WEIGHTS, DEFAULTS | {"rms_norm_eps": 1e-5, "head_dim": 128, "pad_token_id": 11})
 MIXTRAL = Family(
     mixtral,
@@ -51,4 +56,5 @@ MIXTRAL = Family(
     | ROUTER_DEFAULTS
     | {"rms_norm_eps": 1e-5, "rope_theta": 1e6, "num_local_experts": 8, "num_experts_per_tok": 2},
     FUSED_EXPERTS,
+    maxtext=MIXTRAL_IN_MAXTEXT,
 )

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from sft.models.families import maxtext
 from sft.models.families.common import (
     FUSED_EXPERTS,
     MOE_WEIGHTS,
@@ -45,11 +46,27 @@ def _dense(config: HfConfig, **attention: Any) -> ModelSpec:
     return config.model(LayerSpec(config.attention(window=window, **attention), config.mlp()) for window in windows)
 
 
-QWEN2 = Family(qwen2, USUAL_WEIGHTS, DEFAULTS, ollama_imports=True)
-QWEN3 = Family(qwen3, USUAL_WEIGHTS, DEFAULTS | {"head_dim": 128})
+MAXTEXT_BIASES = {
+    f"self_attn.{name[0]}_proj.bias": maxtext.vector(
+        f"self_attention.{name}.bias", heads_axis=0, rotated=name != "value"
+    )
+    for name in ("query", "key", "value")
+}
+QWEN2_IN_MAXTEXT = maxtext.MaxTextFormat(
+    maxtext.USUAL_WEIGHTS | MAXTEXT_BIASES, lambda model: {"model_name": "qwen2.5-7b"}
+)
+QWEN3_IN_MAXTEXT = maxtext.MaxTextFormat(maxtext.USUAL_WEIGHTS, lambda model: {"model_name": "qwen3-8b"})
+QWEN3_MOE_IN_MAXTEXT = maxtext.MaxTextFormat(
+    {path: x for path, x in maxtext.USUAL_WEIGHTS.items() if not path.startswith("mlp.")}
+    | maxtext.experts("moe_block"),
+    lambda model: {"model_name": "qwen3-30b-a3b"},
+)
+QWEN2 = Family(qwen2, USUAL_WEIGHTS, DEFAULTS, maxtext=QWEN2_IN_MAXTEXT, ollama_imports=True)
+QWEN3 = Family(qwen3, USUAL_WEIGHTS, DEFAULTS | {"head_dim": 128}, maxtext=QWEN3_IN_MAXTEXT)
 QWEN3_MOE = Family(
     qwen3_moe,
     MOE_WEIGHTS,
     DEFAULTS | ROUTER_DEFAULTS | {"num_key_value_heads": 4, "decoder_sparse_step": 1},
     FUSED_EXPERTS,
+    maxtext=QWEN3_MOE_IN_MAXTEXT,
 )

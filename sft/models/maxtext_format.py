@@ -1,0 +1,184 @@
+"""Where each of a decoder's tensors lies in a MaxText checkpoint, and the reversible map between the two."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from sft.errors import UserError
+from sft.hf.tensors import Region
+from sft.models.decoder import Decoder
+from sft.models.families import FAMILIES
+from sft.models.families.common import Family
+from sft.models.families.maxtext import MaxTextFormat, Stored, attention
+from sft.models.merging import TABLES
+from sft.models.spec import ModelSpec
+from sft.models.weights import Slot, stored_tensors
+
+SCAN_AXIS = 1
+
+
+@dataclass(frozen=True)
+class Place:
+    """One tensor of ours (a layer's, or an expert's) within an array of MaxText's."""
+
+    array: str
+    stored: Stored
+    shape: tuple[int, ...]
+    """As we hold it, but a table has as many rows as in MaxText."""
+    head_dim: int
+    interleaved: bool
+    """RoPE turns neighbouring values together, and not a head's two halves."""
+    scale: float
+    expert: tuple[int, int] | None
+    """Its index among the array's experts, and their number."""
+    repeat: tuple[int, int] | None
+    """The same for a scanned array's layers."""
+
+    @property
+    def changes_values(self) -> bool:
+        return (self.scale, self.stored.offset) != (1, 0)
+
+    @property
+    def array_shape(self) -> tuple[int, ...]:
+        return self._in_array(self._split(self.shape), 1)
+
+    @property
+    def stacked_axes(self) -> list[int]:
+        """The array's axes of experts and of layers."""
+        return [axis for axis, stack in [(0, self.expert), (SCAN_AXIS, self.repeat)] if stack]
+
+    def index(self, region: Region | None = None) -> tuple[Any, ...]:
+        """The part of the array that holds a region of the tensor, widened to whole heads. None is all of it."""
+        axes = [[part] for part in self._widened(region)]
+        if (axis := self.stored.heads_axis) is not None:
+            (part,) = axes[axis]
+            axes[axis] = [slice(part.start // self.head_dim, part.stop // self.head_dim), slice(None)]
+        return self._in_array(axes, 0)
+
+    def decode(self, values: np.ndarray, region: Region) -> np.ndarray:
+        """A region of the tensor, from the values at its `index`. Rows that MaxText's table lacks are zeros."""
+        widened = self._widened(region)
+        if self.interleaved:
+            values = np.concatenate([values[..., 0::2], values[..., 1::2]], axis=-1)
+        if self.changes_values:
+            values = values.astype(np.float32)
+            values -= np.float32(self.stored.offset)
+            values /= np.float32(self.scale)
+        shape = [part.stop - part.start for part in widened]
+        values = values.reshape(shape[::-1]).T if self.stored.transposed else values.reshape(shape)
+        values = values[tuple(slice(x.start - y.start, x.stop - y.start) for x, y in zip(region, widened, strict=True))]
+        return _with_rows(values, region[0].stop - region[0].start)
+
+    def encode(self, tensor: np.ndarray) -> np.ndarray:
+        """The values for `index()`: the inverse of `decode`."""
+        values = _with_rows(tensor, self.shape[0])
+        if self.changes_values:
+            values = values.astype(np.float32)
+            values *= np.float32(self.scale)
+            values += np.float32(self.stored.offset)
+        shape = self._in_order(self._split(self.shape))
+        values = (values.T if self.stored.transposed else values).reshape(shape)
+        return np.stack(np.split(values, 2, axis=-1), axis=-1).reshape(shape) if self.interleaved else values
+
+    def _widened(self, region: Region | None) -> list[slice]:
+        widened = []
+        for axis, size in enumerate(self.shape):
+            start, stop, _ = region[axis].indices(size) if region else (0, size, 1)
+            if axis == self.stored.heads_axis or (self.interleaved and len(self.shape) == 1):
+                start, stop = start - start % self.head_dim, stop + -stop % self.head_dim
+            widened.append(slice(start, stop))
+        return widened
+
+    def _split(self, shape: tuple[int, ...]) -> list[list[int]]:
+        return [
+            [size // self.head_dim, self.head_dim] if axis == self.stored.heads_axis else [size]
+            for axis, size in enumerate(shape)
+        ]
+
+    def _in_order(self, axes: list[list[Any]]) -> list[Any]:
+        """From the one or two entries for each axis of ours, to one for each of MaxText's."""
+        return [entry for entries in (axes[::-1] if self.stored.transposed else axes) for entry in entries]
+
+    def _in_array(self, axes: list[list[Any]], field: int) -> tuple[Any, ...]:
+        """`_in_order`, with that `field` of `expert` and `repeat` on the stacked axes."""
+        entries = self._in_order(axes)
+        for axis, stack in zip(self.stacked_axes, filter(None, (self.expert, self.repeat)), strict=True):
+            entries.insert(axis, stack[field])
+        return tuple(entries)
+
+
+@dataclass(frozen=True)
+class MaxTextLayout:
+    """What decides a checkpoint's arrays besides the model."""
+
+    scanned_layers: int
+    """How many layers one step of the scan runs. 0 if the layers are not scanned."""
+    vocab_size: int
+    interleaved: bool
+    converted: bool = False
+    """The checkpoint is as `to_maxtext` wrote it."""
+
+
+def maxtext_format(family: Family, spec: ModelSpec, where: str) -> MaxTextFormat:
+    """The family's table. Refuses a model that MaxText's layers of this family cannot hold."""
+    if (format := family.maxtext) is None:
+        covered = ", ".join(name for name, each in FAMILIES.items() if each.maxtext)
+        model_type = next(name for name, each in FAMILIES.items() if each.spec_from_hf is family.spec_from_hf)
+        raise UserError(
+            f"{where}: MaxText's checkpoints of model_type {model_type} are not covered. These are: {covered}."
+        )
+    if len({layer.mlp for layer in spec.layers}) > 1:
+        raise UserError(f"{where}: MaxText cannot mix dense layers and layers with experts in this family.")
+    if len(spec.layers) % len(format.suffixes):
+        raise UserError(f"{where}: MaxText holds this family's layers in pairs, and there are {len(spec.layers)}.")
+    if lacking := [path for path, _, _ in Decoder(spec).base_parameters() if path not in format.weights]:
+        raise UserError(f"{where}: MaxText's models of this family have no {lacking[0]}.")
+    return format
+
+
+def places(format: MaxTextFormat, layout: MaxTextLayout, spec: ModelSpec, slot: Slot) -> list[Place]:
+    """The place of a slot's tensor, or one for each of the experts that it stacks."""
+    stored, shape, repeat = format.weights[slot.path], slot.shape, None
+    array = stored.name
+    if slot.layers:
+        array, repeat = _in_layer(format, layout, stored.name, slot.layers[slot.index[0]], len(spec.layers))
+    elif slot.path in TABLES:
+        shape = (layout.vocab_size, *shape[1:])
+    experts: list[tuple[int, int] | None] = [None]
+    if slot.variable.ndim == 4:
+        count = slot.variable.shape[1]
+        shape, experts = shape[-2:], [(expert, count) for expert in slot.index[1:] or range(count)]
+    scale = (layout.converted and stored.converter_scale) or stored.scale
+    head_dim, interleaved = attention(spec).head_dim, layout.interleaved and stored.rotated
+    return [Place(array, stored, shape, head_dim, interleaved, scale(spec), expert, repeat) for expert in experts]
+
+
+def places_by_name(family: Family, layout: MaxTextLayout, spec: ModelSpec) -> dict[str, Place]:
+    """By the tensor's Hugging Face name. `family` stores each expert by itself."""
+    assert family.maxtext
+    slots = stored_tensors(Decoder(spec), family)
+    return {name: places(family.maxtext, layout, spec, slot)[0] for name, (slot,) in slots.items()}
+
+
+def _in_layer(
+    format: MaxTextFormat, layout: MaxTextLayout, name: str, layer: int, count: int
+) -> tuple[str, tuple[int, int] | None]:
+    """The array that holds `name` for one of `count` layers, and its `Place.repeat`."""
+    joined = len(format.suffixes)
+    module, dot, rest = name.partition(".")
+    name = module + format.suffixes[layer % joined] + dot + rest
+    if not (period := layout.scanned_layers):
+        return f"decoder.layers_{layer // joined}.{name}", None
+    repeat, position = divmod(layer, period)
+    if period == joined:
+        return f"decoder.layers.{name}", (repeat, count // period)
+    if repeat < count // period:
+        return f"decoder.layers.layers_{position}.{name}", (repeat, count // period)
+    return f"decoder.layers_remainder.layers_{position}.{name}", None
+
+
+def _with_rows(values: np.ndarray, rows: int) -> np.ndarray:
+    if len(values) >= rows:
+        return values[:rows]
+    return np.concatenate([values, np.zeros((rows - len(values), *values.shape[1:]), values.dtype)])
