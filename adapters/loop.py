@@ -65,7 +65,9 @@ class SftTrainer(PeftTrainer):
         return all(callback.between_steps(self) for callback in self._callbacks)
 
     def evaluate(self) -> None:
-        """Dispatches one pass over the eval batches."""
+        """Dispatches one pass over the eval batches, if the job has such a pass."""
+        if self._steps.eval is None:
+            return
         with self._hooks.eval_pass(), jax.profiler.TraceAnnotation("eval", train_step=self.train_steps):
             self._run_eval([], self._steps.eval)
         self._steps.eval.end_pass()

@@ -29,10 +29,11 @@ def train(keys: dict[str, Any]) -> None:
     if evals := [line for line in finished.metrics if "eval/avg_loss" in line]:
         first, last = evals[0], evals[-1]
         reached = ENDINGS.get(finished.summary.get("status", ""), "")
-        print(
-            f"Eval loss went from {first['eval/avg_loss']:.4f} at step {first['step']} "
-            f"to {last['eval/avg_loss']:.4f} at step {last['step']}{reached}."
+        name, sign = (
+            ("The held-out reward", -1) if last.get("eval/reward") == -last["eval/avg_loss"] else ("Eval loss", 1)
         )
+        before, after = (sign * line["eval/avg_loss"] + 0.0 for line in (first, last))
+        print(f"{name} went from {before:.4f} at step {first['step']} to {after:.4f} at step {last['step']}{reached}.")
     if match := finished.answers.get("scores", {}).get("exact_match"):
         count = len(finished.answers["examples"])
         before, after = (round(match[side] * count) for side in ("before", "after"))

@@ -12,11 +12,11 @@ from pydantic.fields import FieldInfo
 from sft.config.files import parse_yaml, read_yaml, shipped
 from sft.config.maxtext import without_maxtext_keys
 from sft.config.presets import find_preset, presets
-from sft.config.schema import Config, DpoConfig, LoraConfig
+from sft.config.schema import Config, DpoConfig, LoraConfig, RlConfig
 from sft.config.text import read_text
 from sft.errors import UserError, did_you_mean
 
-GROUPS = {"lora": LoraConfig, "dpo": DpoConfig}
+GROUPS = {"lora": LoraConfig, "dpo": DpoConfig, "rl": RlConfig}
 FIELDS: dict[str, FieldInfo] = {
     **{key: field for key, field in Config.model_fields.items() if key not in GROUPS},
     **{f"{name}.{key}": field for name, group in GROUPS.items() for key, field in group.model_fields.items()},
@@ -136,6 +136,8 @@ def dependent_defaults(config: Config, given: Mapping[str, Any]) -> dict[str, An
         defaults["warmup_steps_fraction"] = 0.1
     if not config.has_eval_data:
         defaults["eval_interval"] = -1
+    if config.reward and config.evaluates:
+        defaults["best_metric"] = "reward"
     if config.lr_schedule_type == "linear":
         defaults["learning_rate_final_fraction"] = 0.0
     if recipe := config.recipe:

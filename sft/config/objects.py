@@ -26,6 +26,7 @@ class Objects:
     """`finetune`'s `metric`, which scores only the report's answers."""
     optimizer: Any = None
     objective: Any = None
+    rewards: Mapping[str, RewardFunction] = field(default_factory=dict)
 
 
 def take_objects(keys: Mapping[str, Any], optimizer: Any = None, metric: Any = None) -> tuple[dict[str, Any], Objects]:
@@ -41,7 +42,9 @@ def take_objects(keys: Mapping[str, Any], optimizer: Any = None, metric: Any = N
     if optimizer is not None:
         _check_optimizer(optimizer, keys)
         keys.setdefault("gradient_clipping_threshold", 0)
-    objects = Objects(data, functions, _report_metrics(metric), optimizer, keys.pop("objective", None))
+    entries, rewards = name_rewards(keys.get("reward"))
+    keys |= {"reward": entries} if rewards else {}
+    objects = Objects(data, functions, _report_metrics(metric), optimizer, keys.pop("objective", None), rewards)
     return keys, objects
 
 

@@ -25,9 +25,9 @@ def map_paths(values: Mapping[str, Any], change: Callable[[str], str]) -> dict[s
     found = {key: changed(key, values[key]) for key in PATH_KEYS if values.get(key)}
     if values.get("chat_template_path") == SHIPPED_TEMPLATE:
         found["chat_template_path"] = SHIPPED_TEMPLATE  # A name, even beside a file or folder that is called so.
-    if values.get("eval_metrics"):
-        entries = (entry.rpartition(":") for entry in values["eval_metrics"])
-        found["eval_metrics"] = [f"{change(source)}:{name}" if source else name for source, _, name in entries]
+    for key in filter(values.get, ("eval_metrics", "reward")):
+        entries = (entry.rpartition(":") for entry in values[key])
+        found[key] = [f"{change(source)}:{name}" if source else name for source, _, name in entries]
     if values.get("eval_sets"):
         found["eval_sets"] = {name: own | map_paths(own, change) for name, own in values["eval_sets"].items()}
     return found

@@ -227,7 +227,7 @@ class OptimizerKeys(Section):
     opt_type: Literal["adamw", "muon", "adafactor", "sgd"] = "adamw"
     """From optax. `muon` is for the layers' matrices, with AdamW for the rest, and takes AdamW's learning rates."""
     learning_rate: NonNegative | None = None
-    """Peak learning rate. Unset: chosen from the model's width, and higher with LoRA."""
+    """Peak learning rate. Unset: chosen from the model's width, higher with LoRA, and lower with `reward`."""
     lr_schedule_type: Literal["cosine", "linear", "wsd", "constant"] = "cosine"
     """What follows the warm-up. `linear` is TRL's default; `wsd` holds the peak, then falls in a line."""
     warmup_steps_fraction: Fraction | None = None
@@ -292,12 +292,30 @@ class DpoConfig(Section):
     """Weight of ORPO's odds-ratio loss beside the chosen reply's cross-entropy."""
 
 
+class RlConfig(Section):
+    num_generations: Annotated[int, Field(ge=1, le=1024)] = 8
+    """Replies that are sampled for each prompt. The batch keys count prompts."""
+    max_new_tokens: Count = 512
+    """The longest sampled reply."""
+    temperature: Positive = 1.0
+    """Of the sampling."""
+    grpo_beta: NonNegative = 0.0
+    """Weight of the KL divergence from the model at step 0. Above 0, a copy of the trained weights is held."""
+    grpo_epsilon: Positive = 0.2
+    """A token's probability ratio is clipped this far from 1, which matters with `rl.num_iterations`."""
+    num_iterations: Count = 1
+    """Updates that learn from the same samples."""
+
+
 class ObjectiveKeys(Section):
-    """Loss, preferences and distillation"""
+    """Loss, preferences, rewards and distillation"""
 
     load_balance_loss_weight: NonNegative | None = None
     """Weight of the routers' balancing loss. Unset: the model's own when all weights train, if its config asks."""
     dpo: DpoConfig = DpoConfig()
+    reward: tuple[str, ...] = ()
+    """Learn by GRPO from the sum of these: built-in scores such as final_number, or `file.py:function`."""
+    rl: RlConfig = RlConfig()
     teacher_model: str | None = None
     """A frozen model with the same vocabulary, whose next-token probabilities are learned. In any form of `model`."""
     teacher_revision: str | None = None
@@ -306,6 +324,13 @@ class ObjectiveKeys(Section):
     """Weight of the teacher's part of the loss. Cross-entropy gets the rest."""
     distill_temperature: Positive = 1.0
     """Divides both models' logits in the teacher's part."""
+    distill_on_policy: bool = False
+    """The model samples its own replies, and learns from the teacher by reverse KL on their tokens."""
+
+    @property
+    def samples(self) -> bool:
+        """Whether the data gives only prompts, and the replies to learn from are sampled."""
+        return bool(self.reward) or self.distill_on_policy
 
 
 class ShardingKeys(Section):
@@ -418,6 +443,12 @@ class Config(OutputKeys, ShardingKeys, ObjectiveKeys, EvalKeys, OptimizerKeys, B
         return tuple(dict.fromkeys([*self.eval_metrics, *of_sets]))
 
     @property
+    def needs_references(self) -> bool:
+        """For a run that samples: whether a score compares a reply with its row's reference."""
+        entries = [*(entry for entry in self.reward if ":" not in entry), *self.all_eval_metrics]
+        return any(entry not in NEED_NO_REFERENCE for entry in entries)
+
+    @property
     def teacher(self) -> ModelKeys | None:
         """The keys that load `teacher_model`, if there is one."""
         if not self.teacher_model:
@@ -431,6 +462,29 @@ class Config(OutputKeys, ShardingKeys, ObjectiveKeys, EvalKeys, OptimizerKeys, B
             weights=self.weights if is_only_a_shape else "pretrained",
             **{key: getattr(self, key) for key in shared},
         )
+
+    @model_validator(mode="after")
+    def _check_sampling_keys(self) -> Self:
+        if not self.samples:
+            return self
+        key = "reward" if self.reward else "distill_on_policy"
+        if self.distill_on_policy and not (self.teacher_model or self.reward):
+            raise ValueError("distill_on_policy=true needs teacher_model.")
+        for other, is_given in {
+            "use_dpo": self.use_dpo,
+            "distill_on_policy": self.reward and self.distill_on_policy,
+            "teacher_model": self.reward and self.teacher_model,
+            "streaming": self.streaming,
+            "dataset_type=synthetic": self.dataset_type == "synthetic",
+            "sft_train_on_completion_only=false": not self.sft_train_on_completion_only,
+        }.items():
+            if is_given:
+                raise ValueError(f"{key} and {other} cannot be used together. Give only one.")
+        if self.is_demo and not self.eval_file:
+            raise ValueError(f"{key} needs prompts to sample replies to. Set train_file.")
+        if self.reward and self.rl.num_generations == 1:
+            raise ValueError("rl.num_generations=1: GRPO compares the replies to a prompt, so it needs 2 or more.")
+        return self
 
     @model_validator(mode="after")
     def _check_keys_agree(self) -> Self:

@@ -26,6 +26,15 @@ NEEDS: list[tuple[str, Callable[[Config], object], str]] = [
     ("use_dpo=true dpo.algo=dpo", lambda c: c.use_dpo and c.dpo.algo == "dpo", "dpo.dpo_beta dpo.dpo_label_smoothing"),
     ("use_dpo=true dpo.algo=orpo", lambda c: c.use_dpo and c.dpo.algo == "orpo", "dpo.orpo_lambda"),
     ("load_parameters_path", lambda c: c.load_parameters_path or not c.rope_type, "rope_type"),
+    (
+        "reward or distill_on_policy=true",
+        lambda c: c.samples,
+        "rl.num_generations rl.max_new_tokens rl.temperature rl.num_iterations",
+    ),
+    ("reward", lambda c: c.reward, "rl.grpo_beta"),
+    ("reward and rl.num_iterations above 1", lambda c: c.reward and c.rl.num_iterations > 1, "rl.grpo_epsilon"),
+    ("reward left unset", lambda c: not (c.reward and c.lora.lora_dropout), "lora.lora_dropout"),
+    ("distill_on_policy=false", lambda c: not c.distill_on_policy, "distill_alpha"),
     ("teacher_model", lambda c: c.teacher_model, "teacher_revision distill_alpha distill_temperature"),
     (
         "opt_type=adamw or muon",
@@ -40,7 +49,7 @@ NEEDS: list[tuple[str, Callable[[Config], object], str]] = [
     ("steps left unset", lambda c: not c.steps, "num_epoch"),
     (
         "enable_data_shuffling=true",
-        lambda c: c.enable_data_shuffling or c.dataset_type == "synthetic",
+        lambda c: c.enable_data_shuffling or c.samples or c.dataset_type == "synthetic",
         "data_shuffle_seed",
     ),
     (

@@ -26,6 +26,7 @@ from sft.data.examples import Examples
 from sft.data.files.cells import plain_value
 from sft.data.files.sources import Source, find_sources, hub_sources, object_source
 from sft.data.lengths.limits import Limits
+from sft.data.problem_split import ProblemReader, ProblemSplit
 from sft.data.streaming.advice import suggest_streaming
 from sft.data.streaming.sample import Stream, take_sample
 from sft.data.tokenize import Tokenization
@@ -133,7 +134,7 @@ def prepare_data(
         whole = inputs["train"]
         sample = take_sample(whole.sources, list(whole.sets.values()) or [range(len(whole.sources))], header)
         stream, inputs["train"] = Stream(whole.sources, header, sample), replace(whole, sources=sample.sources)
-    elif train:
+    elif train and not config.samples:
         suggest_streaming(inputs["train"].sources, header, Tokenization(renderer, config, header.chosen, limits))
     splits = {name: _read_split(name, inputs[name], renderer, config, limits) for name in names if inputs[name].sources}
     if limits.row_may_grow and splits:
@@ -256,7 +257,34 @@ def _check_named_sets(named: Mapping[Any, Any]) -> None:
             raise UserError(f"eval_file: {name} is a list of texts. {usage} For columns, give a DataFrame.")
 
 
-def _read_split(name: str, inputs: _Inputs, renderer: Renderer, config: DataKeys, limits: Limits) -> Split:
+def _read_problems(name: str, inputs: _Inputs, renderer: Renderer, config: Config, limits: Limits) -> Split:
+    reader = ProblemReader(renderer, config, _chosen_columns(name, config), limits)
+    examples, audit = reader.read(inputs.sources), reader.audit
+    if inputs.remarks:
+        audit.note("left_out", " ".join(inputs.remarks))
+    if not len(examples):
+        reasons = " ".join(audit.warnings()) or "It has no rows."
+        raise UserError(f"{', '.join(examples.sources)}: no prompt is left. {reasons}")
+    digests = tuple(source.digest for source in inputs.sources)
+    packing = _packing(name, config, inputs.sets, limits.row)
+    return ProblemSplit(
+        name,
+        examples,
+        packing,
+        audit,
+        inputs.sets,
+        reader.columns,
+        digests,
+        inputs.apart,
+        problems=reader.problems,
+        rl=config.rl,
+        limits=limits,
+    )
+
+
+def _read_split(name: str, inputs: _Inputs, renderer: Renderer, config: Config, limits: Limits) -> Split:
+    if config.samples:
+        return _read_problems(name, inputs, renderer, config, limits)
     chosen = _chosen_columns(name, config)
     examples, audit, columns = tokenize_once(inputs.sources, renderer, config, chosen, limits)
     if inputs.remarks:
@@ -288,7 +316,7 @@ def _warn_of_system_column(first: str, second: str, reply: str, audit: Audit) ->
         )
 
 
-def _hold_out(whole: Split, config: DataKeys, kept: Collection[int] | None, trains: bool) -> dict[str, Split]:
+def _hold_out(whole: Split, config: Config, kept: Collection[int] | None, trains: bool) -> dict[str, Split]:
     fraction, records = config.eval_holdout_fraction, whole.examples.index["record"]
     held = np.isin(records, np.array(list(kept or ()), np.uint64))
     if kept is not None and not held.any() and not trains:
@@ -305,11 +333,11 @@ def _hold_out(whole: Split, config: DataKeys, kept: Collection[int] | None, trai
     )
 
 
-def _packing(split: str, config: DataKeys, sets: Mapping[str, range], capacity: int) -> Packing:
-    if split != "train":
-        return Packing.of(config, None, capacity)
-    packing = Packing.of(config, config.shuffle_seed, capacity)
-    if isinstance(config.train_file, dict) and sets:
+def _packing(split: str, config: Config, sets: Mapping[str, range], capacity: int) -> Packing:
+    packing = Packing.of(config, config.shuffle_seed if split == "train" else None, capacity)
+    if config.samples:  # Prompts are drawn one by one, and packed once they have replies.
+        packing = replace(packing, packs=False, shares=False)
+    if split == "train" and isinstance(config.train_file, dict) and sets:
         return replace(packing, mix=tuple(zip(sets.values(), config.train_file.values(), strict=True)))
     return packing
 

@@ -93,7 +93,7 @@ class Rows:
         for number, record in given.source.records(self._header, note):
             where = f"{given.source.name}:{number}"
             try:
-                _check_record(record)
+                check_record(record)
             except BadRow as error:
                 raise UserError(f"{where}: {error}") from error
             yield where, record
@@ -118,7 +118,7 @@ class Rows:
         return text
 
 
-def _check_record(record: Any) -> None:
+def check_record(record: Any) -> None:
     if isinstance(record, BadRow):
         raise record
     if not isinstance(record, Mapping):

@@ -1,7 +1,6 @@
 """A base model or a run's checkpoint, kept in memory to answer prompts."""
 
 import contextlib
-import copy
 import functools
 import itertools
 import logging
@@ -25,7 +24,6 @@ from sft.inference.replies import GrowingText, Reply
 from sft.inference.sampling import Sampling
 from sft.models.decoder import Decoder
 from sft.rendering.conversation import BadRow
-from sft.rendering.renderer import Renderer
 from sft.rendering.tokenizer import load_renderer
 from sft.setup.compilation import compilation_cache
 from sft.setup.context import model_context
@@ -113,19 +111,13 @@ class LoadedModel:
         self._has_many_calls = True
         _ = self.engine
 
-    def with_system_prompt(self, system: str | None) -> Renderer:
-        """The renderer, with another system prompt than the run's. None keeps the run's, and empty text gives none."""
-        renderer = copy.copy(self.renderer)
-        renderer.system_prompt = self.renderer.system_prompt if system is None else system or None
-        return renderer
-
     def encode(self, prompt: Prompt, system: str | None = None, tools: Any = None) -> Encoded:
         if not isinstance(prompt, Iterable):
             raise UserError(f"prompt: give text or a list of messages, not a {type(prompt).__name__}.")
         turns = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else list(prompt)
         try:
             conversation = read_conversation(turns, tools)
-            return Encoded(prompt_tokens(self.with_system_prompt(system), conversation), conversation.tools)
+            return Encoded(prompt_tokens(self.renderer.with_system_prompt(system), conversation), conversation.tools)
         except BadRow as error:
             raise UserError(f"prompt: {error}") from error
 

@@ -59,7 +59,7 @@ class Prompts:
 
     def __init__(self, model: LoadedModel, task: Task, key: str) -> None:
         """`key` names the data in messages."""
-        self._model, self._task, self.renderer = model, task, model.with_system_prompt(task.system)
+        self._model, self._task, self.renderer = model, task, model.renderer.with_system_prompt(task.system)
         self.audit, self._tools = Audit(), read_tools_key(task.tools)
         self.sampling = Sampling(**{key: value for key, value in task.sampling.items() if value is not None})
         # The run's encoding and its leave to skip rows were for its own files.

@@ -1,6 +1,6 @@
 """Drawing replies to problems, and reading them as a reward takes them."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Sequence
 
 from sft.data.problems import Problem
 from sft.inference.engine import Completion, Engine, Request
@@ -13,19 +13,11 @@ from sft.rendering.renderer import Renderer
 from sft.setup.run_spec import RunSpec
 
 
-def draw(
-    spec: RunSpec,
-    model: Decoder,
-    stops: Collection[int],
-    requests: Sequence[Request],
-    should_stop: Callable[[], bool] = lambda: False,
-) -> list[list[int]] | None:
-    """The `reply_ids` for requests that are numbered from 0. None if `should_stop`, which is asked after each step."""
+def draw(spec: RunSpec, model: Decoder, stops: Collection[int], requests: Sequence[Request]) -> list[list[int]]:
+    """The `reply_ids` for requests that are numbered from 0."""
     replies = {}
     for grown in Engine.for_run(spec, model, stops).run(requests):
         replies |= {x.number: reply_ids(x) for x in grown if x.finish_reason}
-        if should_stop():
-            return None
     return [replies[number] for number in range(len(requests))]
 
 
@@ -43,7 +35,7 @@ class SampleReader:
         text, reference = self.text(ids), problem.reference or ""
         message, expected = self.parse(problem, text), self.parse(problem, reference)
         parsed = Reply.of_message(message, self._call_mark), Reply.of_message(expected, self._call_mark)
-        answer = Answer(text, reference, self.has_stopped(ids), parsed, counts_for_calls=problem.conversation.has_tools)
+        answer = Answer(text, reference, self.has_stopped(ids), parsed)
         turns = problem.conversation.messages
         plain = self._renderer.tokenizer.decode(
             self._without_stop(ids), skip_special_tokens=True, clean_up_tokenization_spaces=False

@@ -5,8 +5,9 @@ from pathlib import Path
 import jax
 
 from sft.config.objects import Objects
+from sft.inference.held_out import scorer_for_evals
 from sft.inference.row_results import row_results, write_records
-from sft.inference.scoring import Scorer, with_default_metrics
+from sft.inference.scoring import with_default_metrics
 from sft.jobs.preparation import prepare_objective
 from sft.models.decoder import Decoder
 from sft.setup.compilation import compilation_cache
@@ -35,7 +36,7 @@ def evaluate(
         spec = with_weights(spec)
         if not (run and "eval_metrics" in run.manifest.given):
             spec = with_default_metrics(spec, data)
-        scorer = Scorer.for_evals(spec, data, objects)
+        scorer = scorer_for_evals(spec, data, objects)
     assert data.eval
     if output:
         inputs = [Path(name).expanduser() for name in (*data.eval.examples.sources, *spec.config.files("train"))]

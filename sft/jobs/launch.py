@@ -5,6 +5,7 @@ import importlib.util
 import logging
 import os
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -20,6 +21,7 @@ from sft.errors import UserError
 from sft.exporters.request import Request
 from sft.hf.hub import Repository
 from sft.hf.upload import Upload
+from sft.metrics.rewards import Rewards
 from sft.metrics.scores import find_scores
 from sft.setup.context import model_context
 from sft.setup.settings import (
@@ -50,6 +52,7 @@ def train(keys: Mapping[str, Any], started: float, optimizer: Any = None, metric
         raise UserError(f"{key} takes one value. To try each of a list, use sft sweep, or sft.run_sweep in Python.")
     settings = for_training(keys)
     _check_training(settings.config, objects)
+    objects = _with_loaded_rewards(settings.config, objects)
     warn_of_unused_keys(settings.config, flatten(keys))
     from sft.jobs import train as job
 
@@ -63,6 +66,7 @@ def sweep(keys: Mapping[str, Any], started: float, optimizer: Any = None, metric
     trials = make_trials(keys)
     for trial in trials:
         _check_training(trial.settings.config, objects)
+    objects = _with_loaded_rewards(trials[0].settings.config, objects)
     warn_of_unused_keys(trials[0].settings.config, flatten(keys))
     if not all(trial.settings.config.evaluates for trial in trials):
         log.warning("With no evals, nothing tells which trial is the best. Set eval_file or eval_holdout_fraction.")
@@ -79,6 +83,11 @@ def _check_training(config: Config, objects: Objects) -> None:
         raise UserError("metric scores answers to eval prompts. Set eval_file, and leave report_prompts above 0.")
     if config.enable_wandb and importlib.util.find_spec("wandb") is None:
         raise UserError('enable_wandb=true needs the wandb extra: pip install ".[wandb]"')
+
+
+def _with_loaded_rewards(config: Config, objects: Objects) -> Objects:
+    """A reward's file may load a model of its own, so it is run only once."""
+    return replace(objects, rewards=Rewards(config.reward, objects.rewards).functions)
 
 
 def preview(keys: Mapping[str, Any], examples: int, *, log: bool) -> "Preview":

@@ -1,6 +1,7 @@
 """The training loop, put together: the optimizer, the compiled steps, the logger and the callbacks under Tunix."""
 
 import contextlib
+import functools
 import logging
 import time
 from collections.abc import Callable, Iterator
@@ -20,7 +21,9 @@ from sft.data.batching.batches import Batch, eval_batches, lengths_in
 from sft.data.batching.split import Split
 from sft.data.prepare import Data
 from sft.errors import Diverged, Interrupted, RunFailed, UserError
+from sft.inference.held_out import HeldOutScorer
 from sft.inference.scoring import Scorer
+from sft.jobs.on_policy import HeldOutEval
 from sft.jobs.preparation import Prepared, prepare_objective
 from sft.metrics.best import Ranking
 from sft.metrics.chips import peak_for_mfu
@@ -66,6 +69,7 @@ def fit(
         updater = create_optimizer(config, schedule, spec.job.own_optimizer)
         optimizer = sharded_optimizer(model, updater, spec.offloads_optimizer)
         state = {"model": nnx.state(decoder, decoder.trainable), "optimizer": nnx.state(optimizer)}
+        source.before_restoring(model)
         first_step = checkpoints.resume(folder.checkpoints, state)
         if config.enable_checkpointing:
             at_once = _checkpoints_at_once(config, last_step - first_step)
@@ -77,18 +81,22 @@ def fit(
             steps = _compile(spec, model, optimizer, schedule, lengths, data.eval)
 
         with StopSignal() as signal, _open_logger(spec, data, source, folder, first_step, display, scorer) as logger:
+            add_scores = _scoring(spec, model, scorer, last_step)
 
             def score(step: int) -> None:
-                _score(scorer, decoder, step, logger, clock, stopping.should_stop_eval)
+                add_scores(step, logger, clock, stopping.should_stop_eval)
 
-            def compile_for(batch: Batch) -> None:
-                if (length := batch.tokens.ids.shape[-1]) not in steps.train.programs:
+            def before_step(batch: Batch) -> None:
+                if batch.is_last:
+                    evaluation.last_step = trainer.train_steps + 1
+                microbatches, _, length = batch.tokens.ids.shape
+                if (microbatches, length) not in steps.train.programs:
                     logger.flush()
                     log.info("Compiling for rows of %d tokens.", length)
                     with clock.part("compile"):
-                        steps.train.compile(length, remat_policy_at(spec, length))
+                        steps.train.compile(microbatches, length, remat_policy_at(spec, length))
 
-            feed = TrainFeed(source.batches(start), first_step, clock, logger, source.samples, compile_for)
+            feed = TrainFeed(source.batches(start), first_step, clock, logger, source.samples, before_step)
             interval = config.eval_interval if config.evaluates else None
             evaluation = Evaluation(logger, interval, last_step, score, Ranking.of(spec.settings.values()))
             stopping = Stopping(evaluation, config, signal, MaxOverHosts(layout.mesh))
@@ -139,10 +147,17 @@ def evaluate_once(
         hooks = Hooks(clock, logger, FlopCount.of(decoder), None, batches, stop_if_signalled, on_leads)
         SftTrainer(model, None, steps, hooks, first_step=step, skip_sharding_optimizer=True).evaluate()
         logger.flush()
-        _score(scorer, decoder, step, logger, clock, stop_if_signalled)
+        _scoring(spec, model, scorer, max(step, 1))(step, logger, clock, stop_if_signalled)
     if logger.not_finite:
         raise RunFailed(logger.not_finite.describe(split.examples.where))
     return Evaluated(logger.evals[step], logger.eval_losses)
+
+
+def _scoring(spec: RunSpec, model: TunixMaxTextAdapter, scorer: Scorer | None, last_step: int) -> Callable[..., None]:
+    """What follows an eval's loss pass. A run that samples has no such pass, and only answers."""
+    if isinstance(scorer, HeldOutScorer):
+        return HeldOutEval(spec, scorer, model, last_step).run
+    return functools.partial(_score, scorer, model.base)
 
 
 def _score(
@@ -191,7 +206,7 @@ def _compile(
 
 
 def _eval_step(spec: RunSpec, model: TunixMaxTextAdapter, split: Split | None) -> EvalStep | None:
-    if split and spec.eval_shape:
+    if split and spec.eval_shape and not spec.config.samples:
         lengths = lengths_in(eval_batches(split, spec.eval_shape.rows, spec.config.eval_steps), split)
         shape = spec.eval_shape._replace(shares=split.packing.shares)
         programs = spec.reuse.get("eval step", (eval_step_key(spec.config), spec.options, shape), dict)
@@ -208,7 +223,7 @@ def _checkpoints_at_once(config: Config, steps_left: int) -> int:
 
 
 def _eval_feed(spec: RunSpec, split: Split | None, prepared: Prepared) -> grain.MapDataset[Batch] | None:
-    if split and spec.eval_shape:
+    if split and spec.eval_shape and not spec.config.samples:
         batches = eval_batches(split, spec.eval_shape.rows, spec.config.eval_steps)
         return batches.map(placer(spec.eval_layout, spec.objective.inputs, prepared))
 

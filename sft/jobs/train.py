@@ -17,8 +17,10 @@ from sft.data.batching.epochs import Epochs
 from sft.data.prepare import Data, check_files_exist
 from sft.errors import Interrupted, UserError
 from sft.hf.hub import current_commits
+from sft.inference.held_out import scorer_for_evals
 from sft.inference.scoring import Scorer, with_default_metrics
 from sft.jobs import before_after, merge
+from sft.jobs.on_policy import SampledBatches
 from sft.metrics.clock import StepClock
 from sft.metrics.own_scores import is_value_of
 from sft.reporting.notebook import NotebookSink, is_in_notebook
@@ -156,7 +158,7 @@ def _plan_attempt(spec: RunSpec, data: Data, objects: Objects, run: StoredRun, m
         spec = with_default_metrics(spec, data)
     spec = with_chosen_batch(spec, data.train, run)
     spec = _with_untrained_tokens(with_weights(spec), data)
-    scorer = Scorer.for_evals(spec, data, objects)
+    scorer = scorer_for_evals(spec, data, objects)
     _check_best_metric(spec, data, scorer)
     spec = _with_direction(_with_chosen_values(spec, data), scorer)
     epochs = Epochs(data.train)
@@ -164,6 +166,8 @@ def _plan_attempt(spec: RunSpec, data: Data, objects: Objects, run: StoredRun, m
     if data.stream:
         data = with_room_for_stream(spec, data)
         source = _streamed_batches(spec, data)
+    elif spec.config.samples:
+        source = SampledBatches(spec, data, objects)
     else:
         source = FixedBatches(train_batches(epochs, spec.config, len(spec.devices), short_batches), data.train)
     _describe_updates(spec, data, source.steps)
@@ -186,7 +190,8 @@ def _check_best_metric(spec: RunSpec, data: Data, scorer: Scorer | None) -> None
     config, declared = spec.config, spec.objective.metrics
     if declared is None:
         return
-    wanted, names = config.best_metric.removeprefix("eval/"), ["avg_loss", "avg_perplexity", *declared]
+    wanted, names = config.best_metric.removeprefix("eval/"), ["avg_loss", *declared]
+    names += [] if config.samples else ["avg_perplexity"]
     names += [f"{part}/{name}" for part in (data.eval.sets if data.eval else ()) for name in names]
     if wanted not in names:
         names += scorer.measured_names(wanted) if scorer else [x.rpartition(":")[2] for x in config.eval_metrics]
@@ -208,7 +213,7 @@ def _with_untrained_tokens(spec: RunSpec, data: Data) -> RunSpec:
 def _with_chosen_values(spec: RunSpec, data: Data) -> RunSpec:
     """Chooses the learning rate, the length and the eval interval, unless they are given or the run has its own."""
     assert data.train and spec.train_shape
-    settings, rows = spec.settings, spec.train_shape.microbatches * spec.train_shape.rows
+    settings, rows = spec.settings, UpdateSizes.of(spec.config, len(spec.devices)).full
     keys = tuning.open_keys(spec.config, settings.of_origin("given", "stored"))
     epoch_updates, eval_updates = (len(split.rows) / rows if split else 0 for split in (data.train, data.eval))
     chosen = tuning.choose(spec.config, keys, spec.base.spec.hidden_size, epoch_updates, eval_updates)
@@ -227,7 +232,7 @@ def _with_direction(spec: RunSpec, scorer: Scorer | None) -> RunSpec:
 
 def _short_batches(run: StoredRun, spec: RunSpec, epochs: Epochs) -> list[tuple[int, int]]:
     """Where earlier attempts ended an epoch in mid-batch. A longer run goes on from the next row, and skips none."""
-    if not run.has_checkpoints:
+    if not run.has_checkpoints or spec.config.samples:  # Its last round of prompts is filled from the next epoch.
         return []
     short = run.manifest.short_batches
     sizes = UpdateSizes.of(spec.config, len(spec.devices), short)
@@ -239,7 +244,7 @@ def _short_batches(run: StoredRun, spec: RunSpec, epochs: Epochs) -> list[tuple[
 
 def _describe_updates(spec: RunSpec, data: Data, updates: int) -> None:
     assert data.train and spec.train_shape
-    config, rows = spec.config, spec.train_shape.microbatches * spec.train_shape.rows
+    config, rows = spec.config, UpdateSizes.of(spec.config, len(spec.devices)).full
     log.info("%s", data.train.describe_updates(config, len(spec.devices)))
     if data.eval and not config.evaluates:
         log.warning("eval_interval=-1, so the eval data is not used.")

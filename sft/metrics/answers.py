@@ -1,7 +1,7 @@
 """A generated answer beside its reference."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from sft.rendering.conversation import Message
@@ -59,6 +59,8 @@ class Answer(NamedTuple):
     """Its record in the eval data, if a function of the user's takes that."""
     own_values: Mapping[str, Mapping[str, float]] = {}
     """What each of the user's functions has given it already, so that none is called twice."""
+    tokens: Sequence[int] = ()
+    """With the stop token, if a reward or a teacher is to read them."""
 
     @property
     def replies(self) -> tuple[Reply, Reply]:

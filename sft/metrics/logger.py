@@ -98,7 +98,7 @@ class BufferedLogger:
         """The eval line is written with the last of its batches, so a pass that is cut short writes nothing."""
 
         def write(done: Timed) -> None:
-            self._write_eval(step, _with_only_scalars(done), examples, index, batches, set_name)
+            self._add_to_pass(step, _with_only_scalars(done), examples, index, batches, set_name)
             if (losses := example_losses(done.outputs)) is not None:
                 self.eval_losses.update(zip(examples.tolist(), losses.tolist(), strict=True))
 
@@ -107,7 +107,7 @@ class BufferedLogger:
     def add_scores(self, step: int, scores: Line, seconds: float) -> None:
         """Writes the eval line of `step`. `seconds` is the time that the scores took."""
         line = self.unscored.pop(step)
-        self._write_pass(step, line | {"eval/seconds": line["eval/seconds"] + seconds} | scores)
+        self.write_eval(step, line | {"eval/seconds": line["eval/seconds"] + seconds} | scores)
 
     def best_step(self, ranking: Ranking, among: Collection[int] | None = None) -> int | None:
         return ranking.best_step([{"step": step} | line for step, line in list(self.evals.items())], among)
@@ -150,7 +150,7 @@ class BufferedLogger:
             values["perf/mfu"] = tflops / self._peak_tflops
         self._write({"step": step, **values, **counts.from_source})
 
-    def _write_eval(
+    def _add_to_pass(
         self, step: int, timed: Timed, examples: np.ndarray, index: int, batches: int, set_name: str
     ) -> None:
         self._pass[index:] = [(timed, set_name)]
@@ -168,9 +168,10 @@ class BufferedLogger:
         if self._has_scores:
             self.unscored[step] = line
         else:
-            self._write_pass(step, line)
+            self.write_eval(step, line)
 
-    def _write_pass(self, step: int, line: Line) -> None:
+    def write_eval(self, step: int, line: Line) -> None:
+        """Writes a whole eval line."""
         self.evals[step] = line
         self._write({"step": step} | line)
 

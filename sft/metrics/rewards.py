@@ -14,12 +14,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from sft.config.code import code_digest
 from sft.config.objects import FROM_PYTHON, RewardFunction
 from sft.config.schema import NEED_NO_REFERENCE
 from sft.errors import RunFailed, UserError, did_you_mean
 from sft.metrics.answers import Answer
+from sft.metrics.own_scores import part_name
 from sft.metrics.scores import BUILT_IN, load_names
 
+REWARD = "reward"
 # What a function is given besides the data's columns.
 ARGUMENTS = ("prompts", "completions", "completion_ids", "trainer_state", "log_metric", "log_extra")
 SHOWN_CHARACTERS = 200
@@ -43,8 +46,21 @@ class Sample(NamedTuple):
 class Scored(NamedTuple):
     rewards: list[float | None]
     """For each sample, the sum of the rewards that apply to it. None if none does."""
-    parts: dict[str, float]
-    """The mean of each of several rewards, and of what the functions gave to `log_metric`."""
+    parts: dict[str, list[float | None]]
+    """If there are several rewards, each one's values."""
+    logged: dict[str, list[float]]
+    """What the functions gave to `log_metric`."""
+
+    def means(self) -> dict[str, float]:
+        """By the names under which they are logged."""
+        return {name: mean_reward(values) for name, values in self._named(self.logged | self.parts).items()}
+
+    def of_sample(self, index: int) -> dict[str, float]:
+        found = {name: values[index] for name, values in self._named(self.parts).items()}
+        return {name: value for name, value in found.items() if value is not None}
+
+    def _named(self, parts: Mapping[str, Any]) -> dict[str, Any]:
+        return {REWARD: self.rewards} | {part_name(REWARD, name): values for name, values in parts.items()}
 
 
 class Rewards:
@@ -71,6 +87,10 @@ class Rewards:
                 if not callable(self.functions[name]):
                     raise UserError(f"reward: {source} has no function {name}.")
 
+    def digest(self) -> str:
+        """Take it before the functions are called, which may change their state."""
+        return code_digest([self.names, self.functions])
+
     @property
     def needs_reference(self) -> bool:
         return any(name not in self.functions and name not in NEED_NO_REFERENCE for name in self.names)
@@ -87,7 +107,7 @@ class Rewards:
                         "and returns a list with a number for each completion."
                     )
 
-    def score(self, samples: Sequence[Sample], columns: Collection[str], step: int = 0, steps: int = 0) -> Scored:
+    def score(self, samples: Sequence[Sample], columns: Collection[str], step: int = 0, steps: int = 1) -> Scored:
         """`columns` are all that the data has. Raises `RunFailed`, with the function and the row, if a reward fails."""
         logged = defaultdict(list)
         extras = {
@@ -98,8 +118,8 @@ class Rewards:
         by_reward = {name: self._values(name, samples, columns, extras) for name in self.names}
         applying = ([x for x in values if x is not None] for values in zip(*by_reward.values(), strict=True))
         totals = [math.fsum(values) if values else None for values in applying]
-        parts = logged | (by_reward if len(by_reward) > 1 else {})
-        return Scored(totals, {name: mean_reward(values) for name, values in parts.items()})
+        finite = {name: [x for x in values if math.isfinite(x)] for name, values in logged.items()}
+        return Scored(totals, by_reward if len(by_reward) > 1 else {}, finite)
 
     def _values(
         self, name: str, samples: Sequence[Sample], columns: Collection[str], extras: Mapping[str, Any]

@@ -192,8 +192,12 @@ class ConsoleSink(Sink):
             return
         speed = line["perf/per_device_tokens_per_sec"] * self._devices
         self._status = f"loss {line['learning/loss']:.4f}, {speed:,.0f} tokens/s"
+        if "learning/reward" in line:
+            self._status = f"reward {line['learning/reward']:.4g} ± {line['learning/reward_std']:.2g}"
+        if "learning/reply_length" in line:
+            self._status += f", replies of {line['learning/reply_length']:.0f} tokens"
         if self._bar is None:
-            step, seconds = line["step"], line["perf/step_time_seconds"]
+            step, seconds = line["step"], line["perf/step_time_seconds"] + line.get("perf/sampling_seconds", 0)
             # The pace so far includes evals and checkpoints.
             begun, since = self._first_line = self._first_line or (step - 1, time.monotonic() - seconds)
             left = tqdm.format_interval((self._steps - step) * (time.monotonic() - since) / (step - begun))

@@ -4,6 +4,7 @@ The conversation is rendered once as it is and once with marks in place of its c
 template itself writes between the contents, so the real text is walked from piece to piece and never searched.
 """
 
+import copy
 import functools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -60,6 +61,12 @@ class Renderer:
         self._follows_prompt = functools.lru_cache(maxsize=256)(self._skeleton_follows_prompt)
         self._keeps_replies = functools.lru_cache(maxsize=256)(self._skeleton_keeps_replies)
         self._parser, self._call_stop = functools.cache(self._learn_parser), functools.cache(self._find_call_stop)
+
+    def with_system_prompt(self, system: str | None) -> "Renderer":
+        """None keeps this one's, and empty text gives none."""
+        renderer = copy.copy(self)
+        renderer.system_prompt = self.system_prompt if system is None else system or None
+        return renderer
 
     def render(self, conversation: Conversation, *, only_last: bool = False, may_branch: bool = False) -> Rendered:
         """With `only_last`, earlier turns are neither located nor checked, which is faster.

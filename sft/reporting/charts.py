@@ -42,7 +42,7 @@ def chart(title: str, series: Sequence[tuple[Lines, str]], may_be_logarithmic: b
         y_ticks = [10.0**power for power in range(low, high + 1, math.ceil((high - low) / 6))]
         y_ticks += [y_ticks[-1] * y_ticks[1] / y_ticks[0]] * (y_ticks[-1] < most)
     else:
-        y_ticks = _round_ticks(least if may_be_logarithmic else 0, most)
+        y_ticks = _round_ticks(least if may_be_logarithmic else min(least, 0), most)
     x_ticks = _round_ticks(0, max(points[-1][0] for points in data if points), 1)
     x, y = _scale(x_ticks, LEFT, RIGHT, float), _scale(y_ticks, BOTTOM, TOP, math.log10 if is_logarithmic else float)
 

@@ -35,8 +35,11 @@ class NotebookSink(Sink):
         self._lines.append(line)
         if "learning/loss" in line:
             self._step, speed = line["step"], line["perf/per_device_tokens_per_sec"] * self._devices
-            left = datetime.timedelta(seconds=round((self._steps - self._step) * line["perf/step_time_seconds"]))
+            seconds = line["perf/step_time_seconds"] + line.get("perf/sampling_seconds", 0)
+            left = datetime.timedelta(seconds=round((self._steps - self._step) * seconds))
             self._status = f"step {self._step}/{self._steps}, loss {line['learning/loss']:.4f}, {speed:,.0f} tokens/s"
+            if "learning/reward" in line:
+                self._status += f", reward {line['learning/reward']:.4g}"
             self._status += f", {left} left" * (self._step < self._steps)
         self._draw(self._status)
 

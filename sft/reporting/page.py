@@ -20,6 +20,10 @@ from sft.storage.stored import StoredRun
 
 REPORT_FILE = "report.html"
 CHARTS = [
+    ("Train reward", "learning/reward", False),
+    ("Groups with equal rewards", "learning/tied_groups", False),
+    ("Tokens in a sampled reply", "learning/reply_length", False),
+    ("Replies cut off", "learning/cut_replies", False),
     ("Train loss", "learning/loss", True),
     ("Eval loss", "eval/avg_loss", True),
     ("Learning rate", "learning/current_learning_rate", False),
@@ -70,22 +74,25 @@ class RunRecord:
             return f"There are no two evals to compare, so nothing shows whether the model got better.{hint}"
         (first, _), (last, _), (best, lowest_at) = evals[0], evals[-1], min(evals)
         text = f"Eval loss {'fell' if last < first else 'did not fall: it went'} from {first:.4g} to {last:.4g}."
+        if self.settings.get("reward"):  # Its eval loss is minus the reward.
+            text = f"The held-out reward {'rose' if last < first else 'did not rise: it went'} "
+            text += f"from {0 - first:.4g} to {0 - last:.4g}."
         ranking = Ranking.of(self.settings)
         key = ranking.key
         if key != "eval/avg_loss" and (scores := {x["step"]: x[key] for x in self.lines if key in x}):
             step = ranking.best_step(self.lines)
             return f"{text} By {key[5:]}, the best step is {step} ({scores[step]:.4g})."
-        if lowest_at and last > 1.02 * best:
+        if lowest_at and last > 1.02 * best > 0:
             text += f" It was lowest at step {lowest_at} ({best:.4g}), so later steps probably overfit. Use step=best."
         return text
 
     def figures(self) -> dict[str, str]:
         found = {"Status": self.summary.get("status", "running, or killed").replace("_", " ")}
         if losses := self.column("learning/loss"):
-            speed = statistics.median(self.column("perf/per_device_tokens_per_sec"))
+            speed = statistics.median([x for x in self.column("perf/per_device_tokens_per_sec") if x] or [0])
             found["Steps"] = f"{len(losses):,}"
             found["Tokens"] = f"{sum(self.column('perf/tokens')):,}"
-            if counted := [line for line in self.lines if "perf/computed_tokens" in line]:
+            if counted := [line for line in self.lines if line.get("perf/computed_tokens")]:
                 tokens, computed = (sum(x[key] for x in counted) for key in ("perf/tokens", "perf/computed_tokens"))
                 found["Examples an update"] = f"{statistics.fmean(self.column('perf/examples')):,.0f}"
                 found["Saved by shared prefixes"] = f"{1 - computed / tokens:.0%} of the tokens"

@@ -13,6 +13,7 @@ from sft.config.urls import bucket_url
 from sft.data import cache
 from sft.data.batching.batches import UpdateSizes
 from sft.data.prepare import Data
+from sft.metrics.rewards import REWARD, Rewards
 from sft.metrics.scores import own_functions
 from sft.models.families import read_architecture
 from sft.setup import held_out, lengths
@@ -59,7 +60,10 @@ def metric_digests(config: Config, objects: Objects) -> dict[str, Any]:
         "metrics": own_functions(config.all_eval_metrics, objects.eval_metrics),
         "report_metrics": objects.report_metrics,
     }
-    return {field: {name: code_digest(x) for name, x in named.items()} for field, named in functions.items()}
+    digests = {field: {name: code_digest(x) for name, x in named.items()} for field, named in functions.items()}
+    if config.reward:
+        digests["metrics"][REWARD] = Rewards(config.reward, objects.rewards).digest()
+    return digests
 
 
 def model_record(base: BaseModel, options: ModelOptions) -> ModelRecord:
@@ -129,6 +133,7 @@ def _training_record(spec: RunSpec, data: Data) -> TrainingRecord:
         ramp_up=[len(sizes.ramp), sum(sizes.ramp)],
         data_shares=[share for _, share in data.train.packing.mix] or None,
         max_target_length=longest if config.max_target_length == "auto" else config.max_target_length,
+        num_iterations=config.rl.num_iterations if config.samples else None,
         packing=config.packing,
         share_prefixes=config.shares_prefixes,
         enable_data_shuffling=config.enable_data_shuffling,

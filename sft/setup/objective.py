@@ -6,7 +6,8 @@ from sft.config.schema import Config
 from sft.errors import UserError
 from sft.training.objectives.base import Objective
 from sft.training.objectives.cross_entropy import CrossEntropy
-from sft.training.objectives.distillation import Distillation
+from sft.training.objectives.distillation import Distillation, OnPolicyDistillation
+from sft.training.objectives.policy_gradient import Grpo
 from sft.training.objectives.preference import Dpo, Orpo
 
 
@@ -19,6 +20,11 @@ def choose_objective(config: Config, own: Any = None) -> Objective:
     if config.use_dpo:
         dpo = config.dpo
         return Dpo(dpo.dpo_beta, dpo.dpo_label_smoothing) if dpo.algo == "dpo" else Orpo(dpo.orpo_lambda)
+    if config.reward:
+        rl = config.rl
+        return Grpo(rl.grpo_beta, rl.grpo_epsilon, rl.temperature, reuses_samples=rl.num_iterations > 1)
+    if config.distill_on_policy:
+        return OnPolicyDistillation(1.0, config.distill_temperature)
     return Distillation(config.distill_alpha, config.distill_temperature) if config.teacher_model else CrossEntropy()
 
 

@@ -149,6 +149,12 @@ def _batch_shapes(
     if job.trains:
         rows = checks.batch_rows("per_device_batch_size", config.per_device_batch_size, train)
         train_shape = BatchShape(config.gradient_accumulation_steps, rows, lengths[0], config.shares_prefixes)
+        if config.samples:
+            # The keys count prompts. Their groups are packed into the smallest microbatches, and into at least two,
+            # since only then does a step skip the empty ones.
+            fewest = train.ways("activation_batch")
+            microbatches = max(2, train_shape.microbatches * rows // fewest)
+            train_shape = train_shape._replace(microbatches=microbatches, rows=fewest)
     if config.evaluates or not job.trains:
         size = config.eval_per_device_batch_size or config.per_device_batch_size
         rows = checks.batch_rows("eval_per_device_batch_size", size, eval)

@@ -14,6 +14,7 @@ from sft.data.cache import TOKEN_KEYS
 from sft.errors import UserError
 from sft.metrics.best import Ranking
 from sft.metrics.own_scores import is_value_of
+from sft.metrics.rewards import REWARD
 from sft.setup import identity, tuning
 from sft.setup.settings import Settings
 from sft.setup.stages import MODEL_KEYS, Stage
@@ -151,7 +152,9 @@ def is_finished(run: StoredRun, settings: Mapping[str, Any], now: Manifest, step
         _warn_of_new_rules(run.manifest, other_tokens, is_complete and not changed)
     edited = edited_metrics(run, now)
     best = Ranking.of(settings).metric.rpartition("/")[2]
-    if any(is_value_of(best, name) for name in edited):
+    if settings["reward"] and REWARD in edited:
+        changed.append("reward: the code of the reward is different")
+    elif any(is_value_of(best, name) for name in edited):
         changed.append(f"best_metric: the code of {best} is different, and the best step was chosen by the old one")
     if is_complete and not changed:
         if edited or now.report_metrics not in ({}, run.manifest.report_metrics):

@@ -36,7 +36,7 @@ OF_EVAL_SOURCE = ("eval_steps", "eval_sets")
 INFERENCE_KEYS = {*ModelKeys.model_fields, *DataKeys.model_fields, *EvalKeys.model_fields, *ObjectiveKeys.model_fields}
 INFERENCE_KEYS |= {"run_name", "jax_cache_dir"}
 TOKENIZER_KEYS = ["tokenizer_path", "tokenizer_revision", "chat_template_path"]
-NO_OBJECTIVE = {"teacher_model": None, "use_dpo": False}
+NO_OBJECTIVE = {"teacher_model": None, "use_dpo": False, "reward": (), "distill_on_policy": False}
 # Decoding reads a KV cache, which the fused kernels do not.
 GENERATING = NO_OBJECTIVE | {"attention": "dot_product"}
 # An export is compared with its run in float32, where a wrong merge cannot hide in rounding.

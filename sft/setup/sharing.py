@@ -14,10 +14,11 @@ LEAST_SAVED_SHARE = 0.1
 
 
 def is_left_to_the_data(spec: RunSpec, run: StoredRun | None) -> bool:
-    """A run that has begun keeps its rows. So do pairs, whose fit in a row depends on their sharing the prompt."""
+    """A run that has begun keeps its rows. So do pairs and sampled groups, which always share their prompt."""
     config, queries = spec.config, spec.longest_row // spec.train_layout.ways("activation_length")
     is_open = "share_prefixes" not in spec.settings.origins and not (run and run.last_step)
-    return is_open and config.shares_prefixes and not config.use_dpo and spec.options.kernel.name(queries) == "splash"
+    is_open = is_open and not (config.use_dpo or config.samples)
+    return is_open and config.shares_prefixes and spec.options.kernel.name(queries) == "splash"
 
 
 def saved_share(data: Data) -> float:

@@ -9,6 +9,7 @@ from sft.config.schema import Config
 # The best rate for all weights falls about in inverse proportion to a model's width.
 RATE_TIMES_WIDTH, NARROWEST, WIDEST = 0.1, 576, 5120
 LORA_FACTOR, DPO_FACTOR = 10, 0.1
+GRPO_RATE = 1e-6  # TRL's.
 ENOUGH_UPDATES, MOST_EPOCHS = 150, 5
 EVALS, LONGEST_EVAL_INTERVAL, SHORTEST_CURVE = 6, 500, 10
 # A train step takes about three times as long as an eval step, and generating as long again as the eval loss.
@@ -24,7 +25,8 @@ def open_keys(config: Config, given: Collection[str]) -> list[str]:
 
 
 def learning_rate(config: Config, width: int) -> float:
-    rate = RATE_TIMES_WIDTH / min(max(width, NARROWEST), WIDEST) * (LORA_FACTOR if config.lora.enable_lora else 1)
+    rate = GRPO_RATE if config.reward else RATE_TIMES_WIDTH / min(max(width, NARROWEST), WIDEST)
+    rate *= LORA_FACTOR if config.lora.enable_lora else 1
     rate *= DPO_FACTOR if config.use_dpo and config.dpo.algo == "dpo" else 1
     return float(f"{rate:.1g}")
 
@@ -33,6 +35,8 @@ def choose(
     config: Config, keys: Collection[str], width: int, epoch_updates: float, eval_updates: float
 ) -> dict[str, Any]:
     """Values for `keys`. The sizes of an epoch and of the eval set are in updates' worth of rows."""
+    if config.samples:  # An update samples several replies to a prompt, and an eval one.
+        epoch_updates, eval_updates = epoch_updates * config.rl.num_iterations, eval_updates / config.rl.num_generations
     epochs = min(math.ceil(ENOUGH_UPDATES / epoch_updates), MOST_EPOCHS) if "num_epoch" in keys else config.num_epoch
     steps = config.steps or math.ceil(epochs * epoch_updates)
     # Eval should not take longer than the training between two evals, but a curve needs points in its middle.

@@ -61,6 +61,7 @@ class TrainingRecord(Record):
     data_shares: Annotated[list[float] | None, Field(title="data shares")]
     max_target_length: Annotated[int, Field(title="max_target_length")]
     """For `auto`: the longest training row, or the model's context if that is shorter."""
+    num_iterations: Annotated[int | None, Field(title="rl.num_iterations")] = None
     packing: Annotated[bool, Field(title="packing")]
     share_prefixes: Annotated[bool, Field(title="share_prefixes")]
     enable_data_shuffling: Annotated[bool, Field(title="enable_data_shuffling")]

@@ -79,7 +79,7 @@ class Stopping(Callback):
     def __init__(
         self, evaluation: Evaluation, keys: EvalKeys, signal: StopSignal, max_over_hosts: MaxOverHosts
     ) -> None:
-        self._evaluation, self._logger, self._last_step = evaluation, evaluation.logger, evaluation.last_step
+        self._evaluation, self._logger = evaluation, evaluation.logger
         self._target, self._signal, self._max_over_hosts = keys.target_eval_loss, signal, max_over_hosts
         self._patience = keys.early_stopping_patience
         self.signal_number = 0
@@ -90,7 +90,7 @@ class Stopping(Callback):
         if (self._target or self._patience) and self._evaluation.is_pending(step):
             self._logger.flush()  # The next step depends on this eval's result.
         self.signal_number = self._max_over_hosts(self._signal.number)
-        is_done = step >= self._last_step or self._is_on_target(step) or self._is_out_of_patience()
+        is_done = step >= self._evaluation.last_step or self._is_on_target(step) or self._is_out_of_patience()
         return not (is_done or self.signal_number or self._logger.not_finite)
 
     def should_stop_eval(self) -> bool:
@@ -99,7 +99,7 @@ class Stopping(Callback):
 
     def status(self, step: int) -> str:
         """How a run with finite losses ended at `step`, for `summary.json`."""
-        if step >= self._last_step and not self._evaluation.is_pending(step):
+        if step >= self._evaluation.last_step and not self._evaluation.is_pending(step):
             return "finished"
         if self._is_on_target(step):
             return "target_reached"

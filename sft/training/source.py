@@ -11,6 +11,7 @@ import grain
 from sft.data.batching.batches import Batch, lengths_in
 from sft.data.batching.split import Split
 from sft.models.decoder import Decoder
+from sft.training.objectives.base import Model
 
 PREFETCH = grain.ReadOptions(num_threads=1, prefetch_buffer_size=2)
 
@@ -34,6 +35,9 @@ class BatchSource(abc.ABC):
     """The run's last step. A source that has no length of its own takes the key `steps`."""
     samples = False
     """Whether it makes a batch with the newest weights. The loop then waits for them, and times it as `sampling`."""
+
+    def before_restoring(self, model: Model) -> None:  # noqa: B027 (optional)
+        """Called first, while the model has the weights of step 0."""
 
     @abc.abstractmethod
     def batches(self, start: Start) -> Generator[Batch]:

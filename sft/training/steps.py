@@ -43,13 +43,13 @@ class TrainStep:
         layout: Layout,
         shape: BatchShape,
         remat_policies: Mapping[int, str] | None = None,
-        programs: dict[int, Any] | None = None,
+        programs: dict[tuple[int, int], Any] | None = None,
     ) -> None:
         """`remat_policies` has each length to compile for, in place of that of `shape`. `compiled` is the longest's.
 
-        `programs` are by length, and what they lack is added. Steps that differ only in `schedule` may share them.
+        What `programs` lacks is added. Steps that differ only in `schedule` may share them.
         """
-        self._remat_policies = dict(remat_policies or {shape.length: model.base.remat_policy})
+        self._remat_policies = {shape.length: model.base.remat_policy} if remat_policies is None else {**remat_policies}
         self._model_structure, self._trained, self._frozen = nnx.split(model, optimizer.wrt, ...)
         self._optimizer_structure, self._optimizer = nnx.split(optimizer)
         self._objective, self._layout = objective, layout
@@ -62,7 +62,7 @@ class TrainStep:
         # gradients are returned too, and donated to the next step.
         self._recycles = layout.platform == "cpu" and layout.mesh.size == 1
         self._donated: list[jax.Array] | None = None
-        self._latest_length = 0
+        self._latest_size = 0, 0
         step = jax.jit(self._step)
 
         def train_step(donated: Any, state: Any, frozen: nnx.State, tokens: Tokens, rate: Any) -> Any:
@@ -72,15 +72,16 @@ class TrainStep:
         self._jitted_step, self._jitted, self._shape, self._precision = step, jitted, shape, model.base.precision
         with layout.active():
             self._schedule = schedule and _compile_schedule(schedule, self._optimizer["step"].get_raw_value(), layout)
-        self.programs: dict[int, tuple[Any, list[jax.ShapeDtypeStruct]]] = {} if programs is None else programs
-        """By row length: the compiled step, and the shapes of the buffers that it recycles."""
-        for length in sorted(self._remat_policies.keys() - self.programs.keys()):
-            self.compile(length, self._remat_policies[length])
-        self.compiled = self.programs[max(self._remat_policies)][0]
+        self.programs: dict[tuple[int, int], Any] = {} if programs is None else programs
+        """By microbatches and row length: the compiled step, and the shapes of the buffers that it recycles."""
+        for length, remat_policy in sorted(self._remat_policies.items()):
+            if (shape.microbatches, length) not in self.programs:
+                self.compile(shape.microbatches, length, remat_policy)
+            self.compiled = self.programs[shape.microbatches, length][0]
 
-    def compile(self, length: int, remat_policy: str) -> None:
+    def compile(self, microbatches: int, length: int, remat_policy: str) -> None:
         self._remat_policies[length], layout = remat_policy, self._layout
-        tokens = _token_shapes(self._shape._replace(length=length), layout, self._objective)
+        tokens = _token_shapes(self._shape._replace(microbatches=microbatches, length=length), layout, self._objective)
         rate = self._schedule and jax.ShapeDtypeStruct((), jnp.float32, sharding=layout.sharding())
         inputs = (self._trained, self._optimizer, self._healthy), self._frozen, tokens, rate
         offloads = remat_policy == "offload" or any(map(offload.is_offloaded, _variables(self._optimizer)))
@@ -88,15 +89,15 @@ class TrainStep:
             donated = jax.eval_shape(self._jitted_step, *inputs)[0]
             shapes = [jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=layout.sharding()) for x in donated]
             compiled = self._jitted.lower(shapes, *inputs).compile(compiler_options(layout.platform, offloads))
-        self.programs[length] = compiled, shapes
+        self.programs[microbatches, length] = compiled, shapes
 
     def __call__(self, tokens: Tokens) -> tuple[jax.Array, Metrics, jax.Array]:
         if isinstance(self._healthy, jax.ShapeDtypeStruct):
             self._healthy = jax.device_put(True, self._healthy.sharding)
-        length = tokens.ids.shape[-1]
-        if length != self._latest_length:
-            self._donated, self._latest_length = None, length
-        program, shapes = self.programs[length]
+        size = len(tokens.ids), tokens.ids.shape[-1]
+        if size != self._latest_size:
+            self._donated, self._latest_size = None, size
+        program, shapes = self.programs[size]
         donated = self._donated or [jnp.empty(x.shape, x.dtype, device=x.sharding) for x in shapes]
         rate = self._schedule and self._schedule(self._optimizer["step"].get_raw_value())
         inputs = (self._trained, self._optimizer, self._healthy), self._frozen, tokens, rate

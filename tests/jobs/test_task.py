@@ -113,12 +113,12 @@ def test_a_chat_from_a_pipe_goes_on_after_a_stopped_reply(router, monkeypatch, c
 
 def test_patience_ends_a_run_and_the_closing_lines_name_the_best_step(keys, use_devices, monkeypatch, capsys):
     use_devices(1)
-    losses, write = iter([5, 4, 3, 3, 4, 1]), BufferedLogger._write_pass
+    losses, write = iter([5, 4, 3, 3, 4, 1]), BufferedLogger.write_eval
 
     def with_known_losses(self, step, line):
         write(self, step, line | {"eval/avg_loss": next(losses, 9)})
 
-    monkeypatch.setattr(BufferedLogger, "_write_pass", with_known_losses)
+    monkeypatch.setattr(BufferedLogger, "write_eval", with_known_losses)
     own = {
         "steps": 9,
         "eval_interval": 1,

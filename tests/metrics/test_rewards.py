@@ -50,7 +50,8 @@ def test_columns_come_by_name_and_rewards_add_up():
 
     scored = score("final_number", hinted, functools.partial(levelled, scale=10))
     assert scored.rewards == [1 + 5 + 20, 30, 40] and SAMPLES[0].completion[0]["content"] == REPLIES[0]
-    assert scored.parts == {"final_number": pytest.approx(1 / 3), "hinted": 5, "levelled": 30, "hints": 1}
+    assert list(scored.means().values()) == pytest.approx([32, 1, 1 / 3, 5, 30])
+    assert scored.of_sample(1) == {"reward": 30, "reward.final_number": 0, "reward.levelled": 30}
     assert score(hinted).rewards == [5, None, None]
     assert score(lambda level: np.array(level), lambda level: level).rewards == [4, 6, 8]
 

@@ -17,6 +17,14 @@ from sft.data.batching.row_length import doubled_to_hold
 from sft.data.batching.split import Split
 
 PAIR_INPUTS = {"reply_ends": np.int32, "reply_starts": np.int32, "reply_weights": np.float32}
+GROUP_INPUTS = (
+    "positive_advantages",
+    "negative_advantages",
+    "sampled_log_probs",
+    "reference_log_probs",
+    "left_out_tokens",
+)
+INPUT_TYPES = PAIR_INPUTS | dict.fromkeys(GROUP_INPUTS, np.float32)
 
 
 class Tokens(NamedTuple):
@@ -44,13 +52,17 @@ class Tokens(NamedTuple):
     Pairs have `reply_ends`, the index of each reply's last token (a pair's chosen one before its rejected one, and then
     zeros), and in that order `reply_starts`, the position of each reply's first token, and `reply_weights`, the weight
     of each reply's pair.
+
+    Groups of sampled replies have `GROUP_INPUTS`. For each target: the sums of the positive and of the negative
+    advantages of the replies that have it, and its log-probability when it was sampled and under the reference model.
+    `left_out_tokens` adds up to the reply tokens of the update's groups that are not in the batch.
     """
 
     @classmethod
     def of(cls, make: Callable[[Any], Any], shares: bool, loss_inputs: Iterable[str] = ()) -> "Tokens":
         """Calls `make` with the dtype of each array that a batch has."""
         dtypes = [np.int32] * 4 + [np.float32] + [np.int32] * (3 if shares else 0)
-        named = {name: make(PAIR_INPUTS.get(name, np.int32)) for name in loss_inputs}
+        named = {name: make(INPUT_TYPES.get(name, np.int32)) for name in loss_inputs}
         return cls(*map(make, dtypes))._replace(loss_inputs=named)
 
     def map(self, function: Callable[[Any], Any]) -> "Tokens":
@@ -91,6 +103,8 @@ class Batch:
     """JSON data, equal on all hosts, from which its source goes on with the next batch. A checkpoint stores it."""
     metrics: Mapping[str, float] = field(default_factory=dict)
     """What its source adds to the update's line in the metrics."""
+    is_last: bool = False
+    """Whether its source has nothing more to teach, so that the run finishes with this update."""
 
     @property
     def is_reply(self) -> np.ndarray:
@@ -195,7 +209,7 @@ def assemble(split: Split, rows: list[Any], microbatches: int, batch_rows: int) 
     target_places, target_weights = [], []
     for place, row in enumerate(rows):
         sequences = [sequence for number in row for sequence in split.examples.weighted_sequences(number)]
-        in_row = _lay_out(sequences, tokens.map(lambda x, place=place: x[place]))
+        in_row = lay_out(sequences, tokens.map(lambda x, place=place: x[place]))
         target_places += [place * length + indices for indices in in_row]
         target_weights += [weights[1:] for _, weights in sequences]
     work = Work(tokens.positions[tokens.segment_ids != 0], int(np.count_nonzero(tokens.weights)))
@@ -204,7 +218,7 @@ def assemble(split: Split, rows: list[Any], microbatches: int, batch_rows: int) 
     return Batch(tokens, examples, total_length, work, "", target_places, target_weights)
 
 
-def _lay_out(examples: Sequence[tuple[np.ndarray, np.ndarray]], row: Tokens) -> list[np.ndarray]:
+def lay_out(examples: Sequence[tuple[np.ndarray, np.ndarray]], row: Tokens) -> list[np.ndarray]:
     """Writes examples, each its ids and their weights, into an empty row. Returns the indices of each one's targets."""
     segment, targets = 0, {}
     for number, path in trie.paths([ids for ids, _ in examples], shares=row.sources is not None):

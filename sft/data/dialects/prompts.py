@@ -110,6 +110,8 @@ class PromptHeader:
     prompt_template: str | None = None
     generation_prompt: str = ""
     """What the model's template adds to ask for a reply."""
+    key: str = "input_column"
+    """The key that names the prompt's column, for messages."""
     keeps_cells = True
 
     def fits(self, cells: Sequence[Any]) -> bool:
@@ -133,12 +135,12 @@ class PromptHeader:
         if self.input_column:
             return f"input_column={self.input_column} does not fit: {found}."
         if template := read_template(self.prompt_template):
-            return f"{template.misfit(columns)} If one column holds the whole prompt, name it: input_column=NAME"
+            return f"{template.misfit(columns)} If one column holds the whole prompt, name it: {self.key}=NAME"
         if self.chosen:
             return f"train_data_columns={','.join(self.chosen)} does not fit: {found}."
         prompts = [name for name, role in self.trained.items() if role in PROMPT_ROLES]
         trained = f" The run trained on {', '.join(prompts)}." if prompts else ""
-        return f"{found}, and none is known to hold a prompt.{trained} Name it: input_column=NAME"
+        return f"{found}, and none is known to hold a prompt.{trained} Name it: {self.key}=NAME"
 
     def choose(self, keys: Collection[str]) -> PromptColumns:
         """`keys` are all that any record of the file has. Raises `BadRow` unless they give one prompt."""
@@ -147,7 +149,7 @@ class PromptHeader:
         if not candidates or not all(column_name(name) in columns for name in self.chosen[:-2]):
             raise BadRow(self.no_header(list(keys)))
         if len(candidates) > 1:
-            raise BadRow(f"the columns {' and '.join(candidates)} may each hold the prompt. Name it: input_column=NAME")
+            raise BadRow(f"the columns {' and '.join(candidates)} may each hold the prompt. Name it: {self.key}=NAME")
         prompt, template = candidates[0], self._template(columns)
         roles, taken = self._context_roles(prompt), {prompt}
         if template:

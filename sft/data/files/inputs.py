@@ -5,7 +5,6 @@ import os
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from sft.config.compression import plain_name
@@ -42,16 +41,16 @@ def open_inputs(key: str, data: Any, config: DataKeys, note: Note) -> list[Input
         paths += found
         if remark:
             note(remark, remark)
-    return [_file_input(path, config.data_encoding) for path in paths]
+    return [as_input(file_source(path, config.data_encoding)) for path in paths]
 
 
 def _are_shares(values: Iterable[Any]) -> bool:
     return all(isinstance(value, int | float) for value in values)
 
 
-def _file_input(path: Path, encoding: str | None) -> Input:
-    source, ending = file_source(path, encoding), plain_name(path.name).lower().rpartition(".")[2]
-    if ending in ("parquet", "arrow"):
+def as_input(source: Source) -> Input:
+    path, ending = source.path, plain_name(source.name).lower().rpartition(".")[2]
+    if path and ending in ("parquet", "arrow"):
         return Input(source, arrow.without_nulls, lambda: arrow.column_types(arrow.read_schema(path, ending)))
     return Input(source, _table_cell) if ending in ("csv", "tsv", "xlsx") else Input(source)
 

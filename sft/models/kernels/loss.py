@@ -34,6 +34,8 @@ class Mix(NamedTuple):
     temperature: float
     teacher_cap: float | None
     """The soft cap on the teacher's logits."""
+    is_reverse: bool = False
+    """KL(student || teacher), in place of KL(teacher || student)."""
 
 
 def chunk_size(platform: str) -> int:
@@ -261,8 +263,13 @@ def _loop(
             log_p, log_q = (
                 jax.nn.log_softmax(z / mix.temperature) for z in (soft_cap(teacher_logits, mix.teacher_cap), logits)
             )
-            results.append((jnp.exp(log_p) * (log_p - log_q)).sum(axis=-1))
-            d_logits = (1 - mix.alpha) * d_logits + mix.alpha * mix.temperature * (jnp.exp(log_q) - jnp.exp(log_p))
+            if mix.is_reverse:
+                kl = (jnp.exp(log_q) * (log_q - log_p)).sum(axis=-1)
+                d_kl = jnp.exp(log_q) * (log_q - log_p - kl[..., None])
+            else:
+                kl, d_kl = (jnp.exp(log_p) * (log_p - log_q)).sum(axis=-1), jnp.exp(log_q) - jnp.exp(log_p)
+            results.append(kl)
+            d_logits = (1 - mix.alpha) * d_logits + mix.alpha * mix.temperature * d_kl
         by_token = [
             jax.lax.dynamic_update_slice_in_dim(whole, jnp.where(weight != 0, part, 0), index * chunk, 2)
             for whole, part in zip(by_token, results, strict=True)

@@ -1,6 +1,7 @@
 """Learning a frozen teacher's next-token probabilities."""
 
 from dataclasses import dataclass
+from typing import ClassVar
 
 import jax
 
@@ -19,6 +20,7 @@ class Distillation(Objective):
 
     metrics = ("cross_entropy", "kl")
     method = "distillation"
+    is_reverse: ClassVar[bool] = False
 
     def weight(self, batch: Tokens) -> jax.Array:
         return batch.weights.sum()
@@ -27,7 +29,7 @@ class Distillation(Objective):
         assert model.teacher is not None
         hidden, _, loads = predict(model, batch)
         teacher_factors = model.teacher.output_factors(predict(model.teacher, batch).hidden)
-        mix = Mix(self.alpha, self.temperature, model.teacher.spec.logit_soft_cap)
+        mix = Mix(self.alpha, self.temperature, model.teacher.spec.logit_soft_cap, self.is_reverse)
         total, (log_probs, cross_entropy, kl) = summed_distillation(
             *model.base.output_factors(hidden),
             teacher_factors,
@@ -37,3 +39,15 @@ class Distillation(Objective):
             **loss_options(model.base),
         )
         return total, {"cross_entropy": cross_entropy, "kl": kl, LOG_PROBS: log_probs} | expert_metrics(loads)
+
+
+class OnPolicyDistillation(Distillation):
+    """For each token that the student sampled, `T**2 * KL(student || teacher)`. Its `alpha` is 1."""
+
+    metrics = ()
+    method = "on-policy distillation"
+    is_reverse = True
+
+    def loss(self, model: Model, batch: Tokens) -> tuple[jax.Array, Metrics]:
+        total, sums = super().loss(model, batch)
+        return total, {name: value for name, value in sums.items() if name not in ("cross_entropy", LOG_PROBS)}

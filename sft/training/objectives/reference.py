@@ -11,6 +11,7 @@ from flax import nnx
 from sft.data.batching.batches import Tokens
 from sft.process import compiler_options
 from sft.progress import progress
+from sft.sharding import Layout
 from sft.training.feed import place
 from sft.training.objectives.base import Model, Preparation
 
@@ -28,8 +29,8 @@ def reference_log_probs(work: Preparation, score: Callable[[Model, Tokens], jax.
                 break
             if not (is_new := is_missing[batch.examples]).any():
                 continue
-            step = step or _compiled(work, score)
-            found = np.asarray(step(place(batch.tokens, layout)))
+            step = step or forward_step(work.base(), layout, score)
+            found = step(batch.tokens)
             values[batch.examples[is_new]] = found[batch.is_reply].reshape(-1, 2)[is_new]
             is_missing[batch.examples] = False
             bar.update(int(is_new.sum()))
@@ -38,8 +39,10 @@ def reference_log_probs(work: Preparation, score: Callable[[Model, Tokens], jax.
     return values
 
 
-def _compiled(work: Preparation, score: Callable[[Model, Tokens], jax.Array]) -> Callable[[Tokens], jax.Array]:
-    model, layout = work.base(), work.layout
+def forward_step(
+    model: Model, layout: Layout, score: Callable[[Model, Tokens], jax.Array]
+) -> Callable[[Tokens], np.ndarray]:
+    """From a batch on the host to `score` of each microbatch. On the model's own mesh, it reads the newest weights."""
     structure, state = nnx.split(model)
     state = layout.adopt(state)
 
@@ -50,8 +53,8 @@ def _compiled(work: Preparation, score: Callable[[Model, Tokens], jax.Array]) ->
         reference_step, out_shardings=layout.sharding(), compiler_options=compiler_options(layout.platform)
     )
 
-    def step(tokens: Tokens) -> jax.Array:
+    def step(tokens: Tokens) -> np.ndarray:
         with layout.active(), model.base.precision():
-            return jitted(state, tokens)
+            return np.asarray(jitted(state, place(tokens, layout)))
 
     return step
