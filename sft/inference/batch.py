@@ -62,15 +62,20 @@ class Batch:
         shape = self._next_shape(wanted)
         if shape != self.shape or count < len(self.active):
             self._resize(shape, count)
-        joining = min(count - len(self.active), len(self.waiting))
-        if self.is_list and joining > 0:
+        joining = list(itertools.islice(self.waiting, max(count - len(self.active), 0)))
+        prefills = len(joining)
+        if self.is_list and joining:
             # Slots are filled once there are enough for a whole prefill step.
             whole_step = min(self._prefill_size()[0] * self._sizes.replicas, len(self.waiting))
-            joining = min(joining, whole_step) if self.shape.slots - len(self.active) >= whole_step else 0
-        for _ in range(joining):
-            if not self._admit(self.waiting[0]):
+            prefills = whole_step if self.shape.slots - len(self.active) >= whole_step else 0
+        # The further replies to a prompt wait while it is computed, and then join with nothing to prefill.
+        for sequence in joining:
+            if prefills and self._admit(sequence):
+                self.waiting.remove(sequence)
+                if sequence.uncached > 1:
+                    prefills -= 1
+            elif not (prefills and self.is_list):
                 break
-            self.waiting.popleft()
 
     def next_prefill(self) -> tuple[list[int], int] | None:
         """The slots and the width of a prefill step, if one is due. Each replica takes part with equally many slots."""
@@ -139,8 +144,7 @@ class Batch:
 
     def _admit(self, sequence: TokenSequence) -> bool:
         """Gives the sequence a slot. False if it had better wait for a prefix that is being computed."""
-        loads = Counter(slot * self._sizes.replicas // self.shape.slots for slot in self.active)
-        replica = min(range(self._sizes.replicas), key=loads.__getitem__)
+        replica = self._replica_for(sequence)
         slots = self._slots_of(replica)
         held = {slot: self._held[slot] for slot in slots if slot in self._held}
         reusable = dict.fromkeys(slots, self.prefix_length)
@@ -161,6 +165,15 @@ class Batch:
         sequence.cached = sequence.reused = reusable[slot]
         self.active[slot] = self._held[slot] = sequence
         return True
+
+    def _replica_for(self, sequence: TokenSequence) -> int:
+        """One that has the same prompt and a free slot, or else the one with the fewest sequences."""
+        size = self.shape.slots // self._sizes.replicas
+        loads = Counter(slot // size for slot in self.active)
+        for slot, other in self.active.items():
+            if loads[slot // size] < size and other.request.tokens == sequence.request.tokens:
+                return slot // size
+        return min(range(self._sizes.replicas), key=loads.__getitem__)
 
     def _common(self, sequence: TokenSequence, other: TokenSequence) -> int:
         """How many first tokens have the same keys and values in both."""

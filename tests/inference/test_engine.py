@@ -161,3 +161,19 @@ def test_requests_that_come_and_go_at_random_get_the_replies_that_they_get_alone
             assert reply.tokens == expected[asked[reply.number]][: None if reply.finish_reason else len(reply.tokens)]
             answered += bool(reply.finish_reason)
     assert 50 < answered < len(asked)
+
+
+@pytest.mark.parametrize("replicas", tiny.in_ci([1, 2], 1))
+def test_the_replies_to_a_prompt_share_its_prefill(models, monkeypatch, replicas):
+    ours, _ = models("gemma2", replicas, ici_data_parallelism=replicas)
+    prefill, fed = Engine._prefill, []
+
+    def counted(self, running, slots, width):
+        fed.append(sum(slot in running.active for slot in slots))
+        return prefill(self, running, slots, width)
+
+    monkeypatch.setattr(Engine, "_prefill", counted)
+    prompts = [PROMPTS[2][-7:]] * 2 + [PROMPTS[3][-7:]] * 2
+    replies = finish(ours.run([Request(n, prompt, Sampling(12)) for n, prompt in enumerate(prompts)]))
+    assert fed == [2] and [reply.reused_tokens for reply in replies.values()] == [0, 6, 0, 6]
+    assert replies[0].tokens == replies[1].tokens != replies[2].tokens == replies[3].tokens
