@@ -15,7 +15,6 @@ fixed:
   enable_nnx: true
   enable_single_controller: false
   enable_tensorboard: true
-  formatting_func_path: null
   grad_dtype: float32
   hf_eval_files: null
   hf_train_files: null
@@ -62,7 +61,6 @@ advice:
   enable_goodput_recording: The run's summary.json says where its time went.
   enable_single_controller: Pathways is not used; run the command on every host.
   enable_tensorboard: TensorBoard files are always written.
-  formatting_func_path: Most data shapes are read as they are; see train_data_columns.
   grain_eval_files: Use eval_file.
   grain_train_files: Use train_file.
   hardware: Devices are found by JAX; set JAX_PLATFORMS to choose.

@@ -1,9 +1,11 @@
-"""A digest of a user's Python function or object, so that a run can tell when it has been edited."""
+"""A user's Python code: loading it, and digests by which a run can tell that it has been edited."""
 
 import functools
 import hashlib
+import importlib
 import inspect
 import re
+import runpy
 import sys
 import sysconfig
 from collections.abc import Iterator, Mapping
@@ -12,7 +14,17 @@ from typing import Any
 
 import numpy as np
 
+from sft.errors import UserError
+
 LIBRARY_FOLDERS = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
+
+
+def load_names(key: str, source: str) -> dict[str, Any]:
+    """What the user's file or module defines. `key` is the one that names it."""
+    try:
+        return runpy.run_path(source) if source.endswith(".py") else vars(importlib.import_module(source))
+    except Exception as error:  # The user's code may raise anything.
+        raise UserError(f"{key}: cannot load {source}: {error!r}") from error
 
 
 def code_digest(value: Any) -> str:

@@ -22,6 +22,8 @@ FIELDS: dict[str, FieldInfo] = {
     **{f"{name}.{key}": field for name, group in GROUPS.items() for key, field in group.model_fields.items()},
 }
 ALIASES = {"model_name": "model"}
+# The schema cannot type the values in these mappings, so YAML does.
+UNTYPED_KEYS = ("chat_template_kwargs", "formatting_func_kwargs")
 SYSTEM_KEYS = {"system_prompt", "system_prompt_file", "data_encoding"}
 EVAL_SET_KEYS = ("eval_metrics", "system_prompt", "system_prompt_file", "eval_data_columns")
 REPLACED_SOURCES = {
@@ -34,11 +36,9 @@ REPLACED_SOURCES = {
 def read_keys_file(path: str) -> dict[str, Any]:
     """The keys of a YAML file, flat."""
     keys = flatten(read_yaml(path))
-    if isinstance(keys.get("chat_template_kwargs"), dict):
-        # The schema cannot type these values, so YAML does.
-        keys["chat_template_kwargs"] = flatten(yaml.safe_load(read_text(path, encoding_key=None)))[
-            "chat_template_kwargs"
-        ]
+    for key in UNTYPED_KEYS:
+        if isinstance(keys.get(key), dict):
+            keys[key] = flatten(yaml.safe_load(read_text(path, encoding_key=None)))[key]
     return keys
 
 
@@ -175,7 +175,7 @@ def _read_value(key: str, value: Any) -> Any:
             # Most likely an unset shell variable; training on the demo instead would go unnoticed.
             raise UserError("train_file is empty. Give a file, or leave the key out to train on the demo set.")
         return None
-    if key == "chat_template_kwargs":
+    if key in UNTYPED_KEYS:
         parse_yaml(value, key)  # Explains a syntax error.
         return yaml.safe_load(value)
     if isinstance(FIELDS[key].default, tuple):

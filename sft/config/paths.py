@@ -28,6 +28,11 @@ def map_paths(values: Mapping[str, Any], change: Callable[[str], str]) -> dict[s
     for key in filter(values.get, ("eval_metrics", "reward")):
         entries = (entry.rpartition(":") for entry in values[key])
         found[key] = [f"{change(source)}:{name}" if source else name for source, _, name in entries]
+    if ":" in (values.get("formatting_func_path") or ""):
+        source, _, name = values["formatting_func_path"].rpartition(":")
+        found["formatting_func_path"] = f"{change(source)}:{name}"
+    if isinstance(template := (values.get("formatting_func_kwargs") or {}).get("template_path"), str):
+        found["formatting_func_kwargs"] = values["formatting_func_kwargs"] | {"template_path": change(template)}
     if values.get("eval_sets"):
         found["eval_sets"] = {name: own | map_paths(own, change) for name, own in values["eval_sets"].items()}
     return found

@@ -137,6 +137,10 @@ class DataKeys(Section):
     """The same for the eval data. Unset: `train_data_columns`."""
     prompt_template: str | None = None
     """Builds the prompt from a row's columns, such as `"{title}: {body}"`. The run keeps it for predicting."""
+    formatting_func_path: str | None = None
+    """A function that rewrites each row, as `file.py:function` or `module.function`. It takes and returns a dict."""
+    formatting_func_kwargs: dict[str, JsonValue] | None = None
+    """Its other arguments. `template_path` names a JSON file, whose content it gets as `template_config`."""
     data_encoding: str | None = None
     """The encoding of text files, such as `cp1251`. Unset: detected from each file's first 4 MiB."""
     skip_bad_rows: bool = False
@@ -475,6 +479,7 @@ class Config(OutputKeys, ShardingKeys, ObjectiveKeys, EvalKeys, OptimizerKeys, B
             "distill_on_policy": self.reward and self.distill_on_policy,
             "teacher_model": self.reward and self.teacher_model,
             "streaming": self.streaming,
+            "formatting_func_path": self.formatting_func_path,
             "dataset_type=synthetic": self.dataset_type == "synthetic",
             "sft_train_on_completion_only=false": not self.sft_train_on_completion_only,
         }.items():
@@ -507,6 +512,7 @@ class Config(OutputKeys, ShardingKeys, ObjectiveKeys, EvalKeys, OptimizerKeys, B
         for keys, are_given in {
             "trainable_parameters_mask and lora.enable_lora": self.trainable_parameters_mask and self.lora.enable_lora,
             "load_parameters_path and weights=random": self.load_parameters_path and self.weights == "random",
+            "formatting_func_path and prompt_template": self.formatting_func_path and self.prompt_template,
             "system_prompt and system_prompt_file": self.system_prompt and self.system_prompt_file,
             "use_dpo and teacher_model": self.use_dpo and self.teacher_model,
             "use_dpo and dataset_type=synthetic": self.use_dpo and synthetic,

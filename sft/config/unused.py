@@ -35,6 +35,11 @@ NEEDS: list[tuple[str, Callable[[Config], object], str]] = [
     ("reward and rl.num_iterations above 1", lambda c: c.reward and c.rl.num_iterations > 1, "rl.grpo_epsilon"),
     ("reward left unset", lambda c: not (c.reward and c.lora.lora_dropout), "lora.lora_dropout"),
     ("distill_on_policy=false", lambda c: not c.distill_on_policy, "distill_alpha"),
+    (
+        "formatting_func_path",
+        lambda c: c.formatting_func_path or not c.formatting_func_kwargs,
+        "formatting_func_kwargs",
+    ),
     ("teacher_model", lambda c: c.teacher_model, "teacher_revision distill_alpha distill_temperature"),
     (
         "opt_type=adamw or muon",

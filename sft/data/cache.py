@@ -14,8 +14,10 @@ from pathlib import Path
 import numpy as np
 from filelock import FileLock
 
+from sft.config import code
 from sft.config.schema import DataKeys
 from sft.data.audit import Audit
+from sft.data.dialects.formatting import load_formatter
 from sft.data.examples import Examples
 from sft.data.files.sources import Source
 from sft.data.lengths.limits import Limits
@@ -32,6 +34,7 @@ TOKEN_LIBRARIES = ("chardet", "jinja2", "openpyxl", "pyarrow", "tokenizers", "tr
 FILES = ("tokens", "index.npy", "weights.npy", "audit.json", "columns.json")
 TOKEN_KEYS = {"max_target_length", "sft_train_on_completion_only", "train_data_columns", "skip_bad_rows"}
 TOKEN_KEYS |= {"data_encoding", "system_prompt", "use_dpo", "prompt_template"}
+TOKEN_KEYS |= {"formatting_func_path", "formatting_func_kwargs"}
 
 
 def tokenize_once(
@@ -121,6 +124,7 @@ def _key(sources: Sequence[Source], renderer: Renderer, config: DataKeys, chosen
         (limits.text, limits.longest_row, limits.context, limits.cuts, limits.may_branch),
         config.shares_prefixes,  # This decides whether a pair fits in a row, and whether branches are joined.
         [(source.path, source.digest, source.system_prompt, source.columns) for source in sources],
+        code.code_digest(load_formatter(config)),
         code_digest(),
     ]
     return hashlib.sha256(repr(settings).encode() + tokenizer.backend_tokenizer.to_str().encode()).hexdigest()[:32]

@@ -14,6 +14,7 @@ from sft.data import examples, holdout
 from sft.data.audit import Audit
 from sft.data.dialects.contents import read_contents
 from sft.data.dialects.fields import RecordNotes
+from sft.data.dialects.formatting import Formatter, format_record, load_formatter
 from sft.data.dialects.header import TrainingHeader
 from sft.data.dialects.records import Tokenized
 from sft.data.dialects.values import LARGEST_WEIGHT
@@ -63,7 +64,12 @@ class Tokenization:
     """One pass over some sources. Records are streamed, so memory does not grow with the data."""
 
     def __init__(
-        self, renderer: Renderer, config: DataKeys, chosen: Sequence[str] = (), limits: Limits | None = None
+        self,
+        renderer: Renderer,
+        config: DataKeys,
+        chosen: Sequence[str] = (),
+        limits: Limits | None = None,
+        formatter: Formatter | None = None,
     ) -> None:
         """`chosen` is `train_data_columns` or `eval_data_columns`."""
         self.audit = Audit()
@@ -82,7 +88,7 @@ class Tokenization:
         probe = self._tokenizer("a")["input_ids"]
         self._bos = self._tokenizer.bos_token if probe[0] == self._tokenizer.bos_token_id else ""
         self._bos_id = self._tokenizer.bos_token_id if self._bos else None
-        self._vocab_size = len(self._tokenizer)
+        self._vocab_size, self._formatter = len(self._tokenizer), formatter or load_formatter(config)
 
     @property
     def weight_runs(self) -> np.ndarray:
@@ -171,7 +177,8 @@ class Tokenization:
             self.audit.rows += 1
             where, notes = f"{source.name}:{number}", RecordNotes()
             try:
-                contents = read_contents(record, chosen, self._config.use_dpo, notes, template, header)
+                cells, columns = format_record(self._formatter, record) if self._formatter else (record, chosen)
+                contents = read_contents(cells, columns, self._config.use_dpo, notes, template, header)
                 sides = [self._render_content(content, notes) for content in contents]
             except BadRow as error:
                 self._refuse(where, error)

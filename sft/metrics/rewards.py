@@ -14,13 +14,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from sft.config.code import code_digest
+from sft.config.code import code_digest, load_names
 from sft.config.objects import FROM_PYTHON, RewardFunction
 from sft.config.schema import NEED_NO_REFERENCE
 from sft.errors import RunFailed, UserError, did_you_mean
 from sft.metrics.answers import Answer
 from sft.metrics.own_scores import part_name
-from sft.metrics.scores import BUILT_IN, load_names
+from sft.metrics.scores import BUILT_IN
 
 REWARD = "reward"
 # What a function is given besides the data's columns.

@@ -1,15 +1,14 @@
 """Scoring generated answers against their references. Loads no JAX."""
 
-import importlib
 import json
 import numbers
 import re
-import runpy
 import statistics
 from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from sft.config.code import load_names
 from sft.config.objects import FROM_PYTHON, Metric
 from sft.errors import UserError, did_you_mean
 from sft.metrics import tool_calls
@@ -166,14 +165,6 @@ def own_functions(entries: Sequence[str], given: Mapping[str, Metric]) -> dict[s
     """Those of `eval_metrics` that the user wrote, by name."""
     in_files = (entry.rpartition(":") for entry in entries if ":" in entry and not entry.startswith(FROM_PYTHON))
     return {name: _load(source, name) for source, _, name in in_files} | dict(given)
-
-
-def load_names(key: str, source: str) -> dict[str, Any]:
-    """What the user's file or module defines. `key` is the one that names it."""
-    try:
-        return runpy.run_path(source) if source.endswith(".py") else vars(importlib.import_module(source))
-    except Exception as error:  # The user's code may raise anything.
-        raise UserError(f"{key}: cannot load {source}: {error!r}") from error
 
 
 def _load(source: str, name: str) -> Metric:

@@ -10,6 +10,7 @@ from sft.config.units import GIB
 from sft.models.decoder import RESIDUAL_AXES, Decoder
 from sft.models.quantized import kernel_shape
 from sft.setup import kernel_choice
+from sft.setup.maxtext import MaxTextTensors
 from sft.setup.run_spec import RunSpec
 from sft.sharding import Layout, logical_axes
 
@@ -23,6 +24,8 @@ def describe(spec: RunSpec, model: Decoder) -> None:
     """Logs the model's size, precision, layout and attention kernel, and warns of choices that cost."""
     config, options = spec.config, spec.options
     _describe_model(model, config, spec.train_layout)
+    if isinstance(spec.base.files, MaxTextTensors):
+        spec.base.files.describe()
     warn_of_replicated_parameters(model, spec.train_layout)
     if spec.needed_host_memory:
         inputs = ["the layers' inputs"] if options.remat_policy == "offload" else []

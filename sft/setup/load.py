@@ -46,9 +46,8 @@ def download_base(keys: ModelKeys) -> BaseModel:
         raise UserError(f"model={keys.model} is a shape with no trained weights. Add weights=random.")
     repository = Repository.of_model(keys)
     base = _read_config(keys, published := repository.hf_config())
-    if files := maxtext.open_checkpoint(keys, base, published):
-        files.describe()
-    else:
+    files = maxtext.open_checkpoint(keys, base, published)
+    if files is None:
         block = (base.published_config.get("quantization_config") or {}).get("weight_block_size")
         files = TensorFiles(repository.weight_files(), repository.setting, base.family.unused_tensors(base.spec), block)
     base = _tied_as_stored(replace(base, files=files), files)

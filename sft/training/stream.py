@@ -21,6 +21,7 @@ import numpy as np
 from sft.config import Config
 from sft.data.audit import Audit
 from sft.data.batching.batches import Batch, UpdateSizes, assemble
+from sft.data.dialects.formatting import load_formatter
 from sft.data.prepare import Data
 from sft.data.streaming.chunks import Chunk, Row, joined
 from sft.data.streaming.pipeline import Pipeline
@@ -41,7 +42,8 @@ class StreamedBatches(BatchSource):
     def __init__(self, data: Data, config: Config, devices: int, vocab_size: int) -> None:
         """`data.train` was made of the stream's first sample."""
         assert data.train and data.stream and data.renderer and config.steps
-        tokenization = functools.partial(Tokenization, data.renderer, config, config.train_data_columns, data.limits)
+        arguments = data.renderer, config, config.train_data_columns, data.limits, load_formatter(config)
+        tokenization = functools.partial(Tokenization, *arguments)
         self._sample, self._pipeline = data.train, Pipeline(data.stream, data.train, tokenization)
         self._config, self._vocab_size, self.steps = config, vocab_size, config.steps
         self._sizes, self._audit = UpdateSizes.of(config, devices), Audit()
