@@ -5,6 +5,7 @@ from flax import nnx
 from jaxtyping import Array, Shaped
 
 from sft.models.decoder import Decoder, Forward, Ids
+from sft.models.tower import ImageInputs
 
 
 class TunixMaxTextAdapter(nnx.Module):
@@ -43,6 +44,7 @@ class TunixMaxTextAdapter(nnx.Module):
         subtree_ends: Ids | None = None,
         copies: Ids | None = None,
         needed: Array | None = None,
+        images: ImageInputs | None = None,
     ) -> Forward:
         """Returns the hidden states before the output layer, for a loss that does not need all logits."""
         return self.base.forward(
@@ -52,6 +54,7 @@ class TunixMaxTextAdapter(nnx.Module):
             subtree_ends=subtree_ends,
             copies=copies,
             needed=needed,
+            images=images,
         )
 
 

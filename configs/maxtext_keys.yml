@@ -34,7 +34,6 @@ fixed:
   tokenize_train_data: true
   tokenizer_type: huggingface
   use_chat_template: true
-  use_multimodal: false
   use_sft: true
   use_truncation: true
   use_tunix_gradient_accumulation: true
@@ -49,6 +48,7 @@ any_value: >
   enable_tensorboard float32_logits float32_qk_product grain_worker_count grain_worker_count_eval hardware log_config
   log_period lora.lora_tile_size max_prefill_predict_length megablox metrics_file monitor_goodput
   monitor_step_time_deviation num_vocab_tiling scan_layers sharding_tolerance skip_jax_distributed_system sparse_matmul
+  use_multimodal
 
 # What to do when one is refused.
 advice:
@@ -130,7 +130,7 @@ others: >
   experimental_sa_quant_q_fp8 expert_replica_max_send expert_replicas_per_device final_logits_soft_cap
   first_num_dense_layers first_num_hash_layers first_phase_ragged_buffer_factor float32_gate_logits
   float32_weight_sum force_q_layout force_unroll fp8_moe fp8_moe_fake_quant
-  freeze_audio_encoder_params freeze_vision_encoder_params fused_mlp fused_out_early_dw_rs fused_qkv
+  freeze_audio_encoder_params fused_mlp fused_out_early_dw_rs fused_qkv
   gate_matmul_precision gather_scanned_kernels_once gcs_metrics gdn gdn_chunk_size gdn_conv_kernel_dim gdn_cp_mode
   gdn_cp_state gdn_key_head_dim gdn_num_key_heads gdn_num_value_heads gdn_states gdn_value_head_dim
   generate_padding_batch_eval generate_padding_batch_train generate_slice global_head_dim global_num_kv_heads
@@ -243,7 +243,7 @@ others: >
   te_moe_dispatch_remat_location te_moe_quantize_before_fsdp_all_gather temperature_tuning temporal_patch_size_for_vit
   tie_lm_head_cotangents tile_size_for_vit tokenizer_trust_remote_code topk_routing_group
   tpu_num_chips_to_profile_per_task tpu_num_sparse_core_tiles_to_trace tpu_num_sparse_cores_to_trace train_audio_column
-  train_image_column train_interleave_cycle_length train_shard_in_read trainable_position_size
+  train_interleave_cycle_length train_shard_in_read trainable_position_size
   training_objective ulysses_context_sharding ulysses_pin_row_major_layout ulysses_qkv unquantized_modules
   upload_all_profiler_results use_2d_fsdp_sharding use_audio use_audio_in_video use_batch_split_schedule
   use_chunked_prefill use_csa_streamindex_kernel use_csa_vmap_selection_mask use_custom_sort_vjp use_double_wide_mlp

@@ -32,7 +32,7 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 Messages = list[dict[str, Any]]
-READING_KEYS = ("data_encoding", "skip_bad_rows", "train_data_columns", "prompt_template")
+READING_KEYS = ("data_encoding", "skip_bad_rows", "train_data_columns", "train_image_column", "prompt_template")
 # The keys of one call to a loaded model. Any other key says what to load.
 CALL_KEYS = (*SAMPLING_KEYS, *READING_KEYS, "tools", "input_column", "output_column", "overwrite")
 

@@ -71,6 +71,14 @@ def model_folder(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def seeing_model(tmp_path_factory):
+    """Gives the folder of a tiny model that takes images, with its image processor."""
+    from tests import vision
+
+    return functools.cache(lambda family: vision.save_model(family, tmp_path_factory.mktemp(family)))
+
+
+@pytest.fixture(scope="session")
 def chats(tmp_path_factory):
     return tiny.write_jsonl(tmp_path_factory.mktemp("data") / "chats.jsonl", tiny.conversations(24, seed=1))
 

@@ -93,6 +93,10 @@ class ModelKeys(Section):
     """New tokens, such as `"[<ticket>, <end>]"`. Their rows start at the mean, and train with LoRA too."""
     trainable_parameters_mask: tuple[str, ...] = ()
     """Regular expressions for the tensors that train, such as `"[self_attn, layers.29.]"`. Unset: all."""
+    freeze_vision_encoder_params: bool = True
+    """False trains the vision tower and its projector too: through adapters with LoRA, and otherwise in full."""
+    max_image_size: Count | None = None
+    """The longest side, in pixels, that images are scaled to. Unset: chosen from the data, and kept by the run."""
     dtype: Dtype = "auto"
     """Precision of computation. `auto`: bfloat16 on accelerators, float32 on CPU."""
     weight_dtype: Dtype = "auto"
@@ -141,6 +145,8 @@ class DataKeys(Section):
     """A function that rewrites each row, as `file.py:function` or `module.function`. It takes and returns a dict."""
     formatting_func_kwargs: dict[str, JsonValue] | None = None
     """Its other arguments. `template_path` names a JSON file, whose content it gets as `template_config`."""
+    train_image_column: tuple[str, ...] = ()
+    """The column or columns with a row's images; `none` leaves them out. Unset: `image`, `images` or one of paths."""
     data_encoding: str | None = None
     """The encoding of text files, such as `cp1251`. Unset: detected from each file's first 4 MiB."""
     skip_bad_rows: bool = False
@@ -164,7 +170,7 @@ class DataKeys(Section):
     streaming: bool = False
     """Read the training data as the run goes, with no first pass and in flat memory. Needs `steps`. Allows `gs://`."""
     data_cache_dir: str | None = "~/.cache/sft-jax/tokens"
-    """Where the tokens of data over 1 MiB are kept between runs; empty turns that off."""
+    """Where images' features, and the tokens of data over 1 MiB, are kept between runs; empty turns that off."""
 
     def files(self, split: str) -> tuple[str, ...]:
         """The paths in `train_file` or `eval_file`."""

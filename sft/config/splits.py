@@ -21,6 +21,7 @@ ENDINGS = (
 )
 # In a folder, these are data only if nothing else is: they are more often notes.
 PLAIN_ENDINGS = tuple(".txt" + compression for compression in ("", *CODECS))
+IMAGE_ENDINGS = (".jpg", ".jpeg", ".png", ".webp", ".gif", ".bmp", ".tif", ".tiff", ".ppm", ".pgm", ".avif")
 # What `datasets` keeps beside its data.
 BOOKKEEPING = re.compile(r"(state|dataset_info|dataset_infos|dataset_dict)\.json|cache-.*\.arrow")
 
@@ -37,13 +38,21 @@ def data_files(pattern: str, files: list[Path]) -> dict[Path, str | None]:
     """Those of `files` that hold data, each with the split that its name or its folder's says, if any."""
     path = Path(pattern).expanduser()
     if files == [path]:
-        return {path: None} if path.name.lower().endswith(ENDINGS + PLAIN_ENDINGS) else {}
+        return {path: None} if path.name.lower().endswith(ENDINGS + PLAIN_ENDINGS + IMAGE_ENDINGS) else {}
     root = path if path.is_dir() else Path(re.split(r"[*?[]", str(path))[0].rpartition(os.sep)[0] or path.anchor)
     parts = {file: file.relative_to(root).parts for file in files if not BOOKKEEPING.fullmatch(file.name)}
     visible = [file for file in parts if not any(part.startswith((".", "__MACOSX")) for part in parts[file])]
     usable = [file for file in visible if file.name.lower().endswith(ENDINGS)]
-    usable = usable or [file for file in visible if file.name.lower().endswith(PLAIN_ENDINGS)]
-    return {file: _split(parts[file]) for file in usable}
+    plain = [file for file in visible if file.name.lower().endswith(PLAIN_ENDINGS)]
+    images = list(filter(is_image, visible))
+    if not usable and len(images) > len(plain):
+        # An image's own folder names its class, which may be a word such as train.
+        return {file: _split(parts[file][:-2]) for file in images}
+    return {file: _split(parts[file]) for file in usable or plain}
+
+
+def is_image(file: Path) -> bool:
+    return file.name.lower().endswith(IMAGE_ENDINGS)
 
 
 def has_eval_split(pattern: str) -> bool:

@@ -33,7 +33,7 @@ TOKEN_PACKAGES = ("data", "rendering", "config", "hf")
 TOKEN_LIBRARIES = ("chardet", "jinja2", "openpyxl", "pyarrow", "tokenizers", "transformers")
 FILES = ("tokens", "index.npy", "weights.npy", "audit.json", "columns.json")
 TOKEN_KEYS = {"max_target_length", "sft_train_on_completion_only", "train_data_columns", "skip_bad_rows"}
-TOKEN_KEYS |= {"data_encoding", "system_prompt", "use_dpo", "prompt_template"}
+TOKEN_KEYS |= {"data_encoding", "system_prompt", "use_dpo", "prompt_template", "train_image_column"}
 TOKEN_KEYS |= {"formatting_func_path", "formatting_func_kwargs"}
 
 
@@ -46,14 +46,16 @@ def tokenize_once(
     if config.data_cache_dir and is_local and sum(source.size for source in sources) >= SMALLEST_CACHED_BYTES:
         folder = Path(config.data_cache_dir).expanduser() / _key(sources, renderer, config, chosen, limits)
         try:
-            if not _is_whole(folder):
-                _build(folder, sources, Tokenization(renderer, config, chosen, limits))
-            return _load(folder, names)
+            if _is_whole(folder):
+                return _load(folder, names)
+            return _build(folder, sources, Tokenization(renderer, config, chosen, limits))
         except OSError as error:
             log.warning("Cannot use the token cache in %s (%s), so the tokens stay in memory.", folder.parent, error)
     tokenization, buffer = Tokenization(renderer, config, chosen, limits), io.BytesIO()
     index = tokenization.write(sources, buffer)
-    examples = Examples(np.frombuffer(buffer.getbuffer(), np.int32), index, names, tokenization.weight_runs)
+    examples = Examples(
+        np.frombuffer(buffer.getbuffer(), np.int32), index, names, tokenization.weight_runs, tokenization.tiles
+    )
     return examples, tokenization.audit, tokenization.columns
 
 
@@ -74,15 +76,19 @@ def _is_whole(folder: Path) -> bool:
     return True
 
 
-def _build(folder: Path, sources: Sequence[Source], tokenization: Tokenization) -> None:
+def _build(
+    folder: Path, sources: Sequence[Source], tokenization: Tokenization
+) -> tuple[Examples, Audit, dict[str, str]]:
+    """Tokens with images are not kept, since they depend on files that the key does not cover."""
+    names = tuple(source.name for source in sources)
     folder.parent.mkdir(parents=True, exist_ok=True)
     with FileLock(folder.with_suffix(".lock")), tempfile.TemporaryDirectory(dir=folder.parent) as temporary:
         if _is_whole(folder):
-            return  # Another process has built it meanwhile.
+            return _load(folder, names)  # Another process has built it meanwhile.
         if folder.exists():
             log.warning("The tokens cached in %s are damaged, and are made again.", folder)
             folder.rename(Path(temporary, "damaged"))
-        log.info("Tokenizing %s", ", ".join(source.name for source in sources))
+        log.info("Tokenizing %s", ", ".join(names))
         partial = Path(temporary, "partial")
         partial.mkdir()
         with (partial / "tokens").open("wb") as output:
@@ -91,7 +97,10 @@ def _build(folder: Path, sources: Sequence[Source], tokenization: Tokenization) 
         (partial / "audit.json").write_text(json.dumps(dataclasses.asdict(tokenization.audit)))
         (partial / "columns.json").write_text(json.dumps(tokenization.columns))
         (partial / "checksum").write_bytes(_checksum(partial))
-        partial.rename(folder)
+        examples, audit, columns = _load(partial, names)  # The mapped tokens outlive their file's name.
+        if not tokenization.has_read_images:
+            partial.rename(folder)
+        return dataclasses.replace(examples, tiles=tokenization.tiles), audit, columns
 
 
 def _checksum(folder: Path) -> bytes:
@@ -125,6 +134,7 @@ def _key(sources: Sequence[Source], renderer: Renderer, config: DataKeys, chosen
         config.shares_prefixes,  # This decides whether a pair fits in a row, and whether branches are joined.
         [(source.path, source.digest, source.system_prompt, source.columns) for source in sources],
         code.code_digest(load_formatter(config)),
+        renderer.processor() is None,  # A model that takes no images leaves their column unread.
         code_digest(),
     ]
     return hashlib.sha256(repr(settings).encode() + tokenizer.backend_tokenizer.to_str().encode()).hexdigest()[:32]

@@ -8,6 +8,8 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
+from sft.rendering.images import FIRST_TILE_ID, Tile, Tiles, tiles_in
+
 GROUP_LEVELS = 4
 INDEX = np.dtype(
     [
@@ -77,6 +79,8 @@ class Examples:
     """An `INDEX` entry for each example."""
     sources: tuple[str, ...]
     weight_runs: np.ndarray = field(default_factory=NO_RUNS.copy)
+    tiles: Tiles = field(default_factory=dict)
+    """The tiles of images, by the ids that stand for them in `tokens`."""
 
     @classmethod
     def of(cls, name: str, sequences: Sequence[tuple[np.ndarray, np.ndarray]]) -> "Examples":
@@ -158,7 +162,13 @@ class Examples:
         return f"{self.sources[self.index[number]['source']]}:{self.index[number]['row']}"
 
     def largest_id(self) -> int:
-        return max(int(self.tokens.max()), ~int(self.tokens.min()))
+        is_text = self.tokens < FIRST_TILE_ID if self.tiles else True
+        return max(int(self.tokens.max(where=is_text, initial=0)), ~int(self.tokens.min()))
+
+    def used_tiles(self) -> list[Tile]:
+        """Each once. `tiles` also has those of examples that were dropped, or not selected."""
+        numbers = range(len(self) if self.tiles else 0)
+        return list(dict.fromkeys(tile for number in numbers for _, tile in tiles_in(self.encoded(number), self.tiles)))
 
     def occurrences(self, ids: Sequence[int]) -> tuple[list[int], list[int]]:
         """Those of `ids` that occur at all, and those that are supervised somewhere."""

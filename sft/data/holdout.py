@@ -10,6 +10,7 @@ import numpy as np
 from sft.data.dialects.records import Tokenized
 from sft.data.examples import GROUP_LEVELS, Examples
 from sft.rendering.conversation import Conversation
+from sft.rendering.images import images_in
 
 # A group is too large if it has over half of the records, or over this share of them and more than this many.
 LARGE_SHARE, LARGE_COUNT = 0.1, 32
@@ -17,13 +18,17 @@ LARGE_SHARE, LARGE_COUNT = 0.1, 32
 ONE_PROMPT_SHARE = 0.8
 
 
-def record_digest(record: Mapping[str, Any]) -> int:
+def record_digest(record: Mapping[str, Any], content: Conversation | Tokenized | str = "") -> int:
     """Names a record as its source gives it, wherever in a file it stands and however it is then read."""
-    return _digest(dict(record))
+    images = _image_digests(content)
+    return _digest([dict(record), images] if images else dict(record))
 
 
 def group_keys(content: Conversation | Tokenized | str) -> tuple[int, ...]:
-    """Digests of ever more of a record: its first user turn, its first two, its whole prompt, and all of it."""
+    """Digests of ever more of a record: its first user turn, its first two, its whole prompt, and all of it.
+
+    With images, the first is of its first image alone, so that all questions about one stay on one side.
+    """
     if isinstance(content, str):
         return (_digest([_normalised(content)]),) * GROUP_LEVELS
     if isinstance(content, Tokenized):
@@ -33,6 +38,8 @@ def group_keys(content: Conversation | Tokenized | str) -> tuple[int, ...]:
     roles = [message["role"] for message in content.messages]
     users = [text for text, role in zip(texts, roles, strict=True) if role == "user"] or ["\n".join(texts)]
     prompt = texts[:-1] if roles[-1:] == ["assistant"] and texts[1:] else texts
+    if images := _image_digests(content):
+        return _digest(images[:1]), *(_digest([images, part]) for part in (users[:2], prompt, content.messages))
     return _digest(users[:1]), _digest(users[:2]), _digest(prompt), _digest(content.messages)
 
 
@@ -59,6 +66,10 @@ def also_in_training(train: Examples, eval: Examples) -> np.ndarray:
     groups = _prompt_groups(keys[first])[places]
     leaked = np.flatnonzero(np.isin(groups[len(train) :], groups[: len(train)]))
     return leaked[np.unique(eval.index[["source", "row"]][leaked], return_index=True)[1]]
+
+
+def _image_digests(content: Conversation | Tokenized | str) -> list[str]:
+    return [image.digest for image in images_in(content.messages)] if isinstance(content, Conversation) else []
 
 
 def _prompt_groups(keys: np.ndarray) -> np.ndarray:

@@ -4,7 +4,7 @@ import functools
 import logging
 import os
 import shlex
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -21,9 +21,11 @@ from sft.data.batching.row_length import choose_row_length
 from sft.data.batching.split import Split
 from sft.data.cache import tokenize_once
 from sft.data.dialects.header import TrainingHeader
+from sft.data.dialects.images import IMAGE_COLUMNS, NO_COLUMN
 from sft.data.dialects.shapes import SYSTEM_WORDS
 from sft.data.examples import Examples
 from sft.data.files.cells import plain_value
+from sft.data.files.reading import column_name
 from sft.data.files.sources import Source, find_sources, hub_sources, object_source
 from sft.data.lengths.limits import Limits
 from sft.data.problem_split import ProblemReader, ProblemSplit
@@ -31,6 +33,7 @@ from sft.data.streaming.advice import suggest_streaming
 from sft.data.streaming.sample import Stream, take_sample
 from sft.data.tokenize import Tokenization
 from sft.errors import UserError, printable
+from sft.hf.processors import Size
 from sft.rendering.renderer import Renderer
 from sft.rendering.tokenizer import load_renderer
 
@@ -55,6 +58,16 @@ class Data:
     def splits(self) -> list[Split]:
         return [split for split in (self.train, self.eval) if split]
 
+    @property
+    def has_images(self) -> bool:
+        return any(split.examples.tiles for split in self.splits)
+
+    @property
+    def max_image_size(self) -> int | None:
+        """What its images were read with."""
+        processor = self.renderer.processor() if self.renderer and self.has_images else None
+        return processor and processor.max_image_size
+
     @functools.cached_property
     def warnings(self) -> list[str]:
         lines = [f"{split.name}: {line}" for split in self.splits for line in split.audit.warnings()]
@@ -72,7 +85,16 @@ class Data:
 
     @property
     def remarks(self) -> list[str]:
-        return [f"{split.name}: {line}" for split in self.splits for line in split.audit.remarks()]
+        lines = [f"{split.name}: {line}" for split in self.splits for line in split.audit.remarks()]
+        size = self.max_image_size or 0
+        for split in self.splits if size else ():
+            tiles = split.examples.used_tiles()
+            sides = [max(tile.image.size) for tile in tiles if tile.index == 0]
+            lines.append(
+                f"{split.name}: {len(sides):,} different image(s), in {sum(tile.tokens for tile in tiles):,} tokens. "
+                f"{sum(side > size for side in sides):,} are larger than max_image_size={size}"
+            )
+        return lines
 
     def report(self, config: BatchKeys | None = None, devices: int = 1) -> str:
         """With `config`, it also says how large an update is."""
@@ -117,18 +139,20 @@ def prepare_data(
     train: bool = True,
     limits: Limits | None = None,
     held_out: Collection[int] | None = None,
+    image_sizes: Sequence[Size] = (),
 ) -> Data:
     """Finds the files, tokenizes their conversations, and packs the examples into rows.
 
     `objects` holds data given from Python, by key. With `train` false, only the eval data is read. `held_out` has the
-    digests of the records that a run has held out, in place of a new split.
+    digests of the records that a run has held out, in place of a new split. An unset `max_image_size` is chosen for
+    `image_sizes`; if the data's own images then call for another, it is read again.
     """
     limits, objects = limits or Limits.of(config), rereadable(objects)
     names = ("train", "eval") if train or config.eval_holdout_fraction else ("eval",)
     inputs = {name: _find_inputs(name, config, objects, config.hf_access_token) for name in names}
     if config.is_demo and train:
         log.info("No train_file was given, so this is the demo set: made-up orders to be logged as JSON records.")
-    renderer = load_renderer(config)
+    renderer = load_renderer(config, image_sizes)
     stream, header = None, TrainingHeader(config.train_data_columns, config.prompt_template)
     if train and config.streaming:
         whole = inputs["train"]
@@ -137,6 +161,9 @@ def prepare_data(
     elif train and not config.samples:
         suggest_streaming(inputs["train"].sources, header, Tokenization(renderer, config, header.chosen, limits))
     splits = {name: _read_split(name, inputs[name], renderer, config, limits) for name in names if inputs[name].sources}
+    _check_image_columns(config, splits.get("train"))
+    if not (config.max_image_size or image_sizes) and (sizes := _sizes_to_read_again(splits, renderer)):
+        return prepare_data(config, objects, train=train, limits=limits, held_out=held_out, image_sizes=sizes)
     if limits.row_may_grow and splits:
         shares = config.shares_prefixes and config.packing
         row = choose_row_length(next(iter(splits.values())).examples, limits.row, limits.longest_row, shares)
@@ -157,6 +184,21 @@ def prepare_data(
     if stream:
         splits["train"] = replace(splits["train"], is_sample=not stream.sample.is_whole)
     return Data(splits.get("train"), splits.get("eval"), renderer, limits, records, stream)
+
+
+def _check_image_columns(config: DataKeys, train: Split | None) -> None:
+    """MaxText's files set the key to `image` whatever the data, so only another name is taken to be meant."""
+    for name in map(column_name, config.train_image_column):
+        if train and name not in (*train.columns, NO_COLUMN) and not IMAGE_COLUMNS.fullmatch(name):
+            raise UserError(f"train_image_column={name}: no row of {', '.join(train.examples.sources)} has it.")
+
+
+def _sizes_to_read_again(splits: Mapping[str, Split], renderer: Renderer) -> list[Size]:
+    """The sizes of the first split's images, if they call for another `max_image_size` than the data was read with."""
+    tiles = next((split.examples.tiles.values() for split in splits.values() if split.examples.tiles), ())
+    sizes = [tile.image.size for tile in tiles if tile.index == 0]
+    processor = renderer.processor() if sizes else None
+    return sizes if processor and processor.default_size(sizes) != processor.max_image_size else []
 
 
 def whole_records(config: Config, objects: Mapping[str, Any]) -> Examples:

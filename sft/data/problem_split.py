@@ -13,6 +13,7 @@ from sft.data import examples, holdout
 from sft.data.audit import Audit
 from sft.data.batching.row_length import doubled_to_hold
 from sft.data.batching.split import Split
+from sft.data.dialects.images import RecordImages
 from sft.data.dialects.prompts import CONVERSATION_COLUMNS, USUAL_ROLES, PromptHeader
 from sft.data.dialects.records import ROW_WEIGHTS
 from sft.data.dialects.values import is_empty
@@ -119,7 +120,9 @@ class ProblemReader:
                 {k: role for k, role in roles.items() if role != "input"} if chosen else roles | {"prompt": "prompt"}
             )
         templates = self._config.prompt_template, self._renderer.template.header
-        return PromptHeader(roles, chosen, None, False, *templates, key="train_data_columns")
+        key = "reward" if self._config.reward else "distill_on_policy"
+        images = RecordImages(self._renderer.processor, self._config.train_image_column, refused_by=key)
+        return PromptHeader(roles, chosen, None, False, *templates, key="train_data_columns", images=images)
 
     def _problem(self, row: Row, renderer: Renderer) -> Problem:
         for key, cell in row.cells.items():

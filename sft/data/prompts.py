@@ -15,6 +15,7 @@ from sft.data.files.paragraphs import PART_CHARACTERS, Unfinished
 from sft.data.files.reading import Note, column_name
 from sft.errors import UserError, printable
 from sft.rendering.conversation import BadRow, Conversation, strings_in
+from sft.rendering.images import Tile
 from sft.rendering.renderer import Renderer
 
 log = logging.getLogger(__name__)
@@ -62,7 +63,8 @@ class Row:
     def prompt(self) -> Conversation:
         """Raises `BadRow` if it has none."""
         columns, as_trained = self._file.columns, self._file.input.as_trained
-        return columns.read({key: as_trained(cell) for key, cell in self.cells.items() if columns.uses(key)})
+        images = self.header.images.beside(self._file.input.source.path)
+        return columns.read({key: as_trained(cell) for key, cell in self.cells.items() if columns.uses(key)}, images)
 
 
 class Rows:
@@ -128,7 +130,8 @@ def check_record(record: Any) -> None:
     check_limits(record)
 
 
-def prompt_tokens(renderer: Renderer, prompt: Conversation) -> list[int]:
+def prompt_tokens(renderer: Renderer, prompt: Conversation, tiles: dict[int, Tile] | None = None) -> list[int]:
+    """`tiles` gains those of the prompt's images."""
     if any(map(SURROGATE.search, strings_in([prompt.messages, prompt.tools]))):
         raise BadRow("the prompt holds half of a character (a lone surrogate escape).")
-    return renderer.prompt_ids(prompt.messages, prompt.tools)
+    return renderer.prompt_ids(prompt.messages, prompt.tools, tiles)

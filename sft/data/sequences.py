@@ -11,6 +11,7 @@ from sft.data.lengths.fitting import needed_length
 from sft.data.lengths.turns import split_at_turns
 from sft.rendering.branches import Branch, branches_of
 from sft.rendering.conversation import Conversation
+from sft.rendering.images import Tile, images_in, with_tile_ids
 from sft.rendering.renderer import Rendered, Renderer
 from sft.rendering.reply_spans import Span
 
@@ -20,6 +21,8 @@ class ConversationEncoder:
         """`limit` is the most tokens in a sequence. With `learns_all`, the turns between replies are supervised too."""
         self._renderer, self._tokenizer, self._limit = renderer, renderer.tokenizer, limit
         self._learns_all, self._may_branch = learns_all, may_branch
+        self.tiles: dict[int, Tile] = {}
+        """Those of all images so far, by their ids."""
 
     def encode(self, texts: list[str]) -> list[Any]:
         return self._tokenizer(texts, add_special_tokens=False, verbose=False).encodings
@@ -53,6 +56,8 @@ class ConversationEncoder:
         if self._learns_all:  # All that follows the replies which an earlier piece has learned.
             start = max((end for (_, end), weight in replies if not weight), default=0)
             weights = np.where(weights > 0, weights, _weights_at(offsets, [((start, len(rendered.text)), 1)]))
+        if (images := images_in(conversation.messages)) and (processor := self._renderer.processor()):
+            return WeightedTokens(*with_tile_ids(np.array(ids, np.int32), weights, images, processor, self.tiles))
         return WeightedTokens(np.array(ids, np.int32), weights)
 
     def _branched(self, piece: Branch, encoding: Any, notes: set[str]) -> list[WeightedTokens]:

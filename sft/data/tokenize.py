@@ -16,9 +16,11 @@ from sft.data.dialects.contents import read_contents
 from sft.data.dialects.fields import RecordNotes
 from sft.data.dialects.formatting import Formatter, format_record, load_formatter
 from sft.data.dialects.header import TrainingHeader
+from sft.data.dialects.images import RecordImages
 from sft.data.dialects.records import Tokenized
 from sft.data.dialects.values import LARGEST_WEIGHT
 from sft.data.examples import WeightedTokens
+from sft.data.files.images import ImageReader
 from sft.data.files.paragraphs import Unfinished
 from sft.data.files.sources import Source
 from sft.data.lengths import text as plain_text
@@ -28,6 +30,7 @@ from sft.data.lengths.text import TextPart
 from sft.data.sequences import ConversationEncoder
 from sft.errors import UserError
 from sft.rendering.conversation import BadRow, Conversation, strings_in
+from sft.rendering.images import Tiles
 from sft.rendering.renderer import Rendered, Renderer
 
 ITEMS_PER_CALL, CHARACTERS_PER_CALL = 256, 2**19
@@ -82,6 +85,8 @@ class Tokenization:
         self._learns_all = not (config.sft_train_on_completion_only or config.use_dpo)
         self._may_branch = self._limits.may_branch and config.sft_train_on_completion_only and not config.use_dpo
         self._encoder = ConversationEncoder(renderer, self._limits.sequence, self._learns_all, self._may_branch)
+        reader, refused_by = ImageReader(config.data_cache_dir), "streaming=true" if config.streaming else None
+        self._images = RecordImages(renderer.processor, config.train_image_column, reader, refused_by=refused_by)
         added = self._tokenizer.added_tokens_decoder.values()
         self._special = _any_of([token.content for token in added if token.special])
         self._added = _any_of([token.content for token in added if token.content.strip()])
@@ -94,6 +99,16 @@ class Tokenization:
     def weight_runs(self) -> np.ndarray:
         """`Examples.weight_runs`, for all that was written."""
         return np.array(self._runs, examples.WEIGHT_RUN)
+
+    @property
+    def tiles(self) -> Tiles:
+        """`Examples.tiles`, for all that was written."""
+        return self._encoder.tiles
+
+    @property
+    def has_read_images(self) -> bool:
+        """Also true if they were all bad."""
+        return self._images.reader.was_used
 
     def write(self, sources: Sequence[Source], output: BinaryIO) -> np.ndarray:
         """Writes the tokens of the records that are kept, and returns their index."""
@@ -171,14 +186,15 @@ class Tokenization:
     def _render(self, source: Source) -> Iterator[_Item]:
         before, opening = "", 0  # The text of an unfinished record, and the group of its paragraph.
         template, header = self._config.prompt_template, self._renderer.template.header
+        images = self._images.beside(source.path)
         chosen = self._chosen if source.columns is None else source.columns
         self._renderer.system_prompt = self._system_prompt if source.system_prompt is None else source.system_prompt
-        for number, record in source.records(TrainingHeader(chosen, template), self.audit.note):
+        for number, record in source.records(TrainingHeader(chosen, template, images=images), self.audit.note):
             self.audit.rows += 1
             where, notes = f"{source.name}:{number}", RecordNotes()
             try:
                 cells, columns = format_record(self._formatter, record) if self._formatter else (record, chosen)
-                contents = read_contents(cells, columns, self._config.use_dpo, notes, template, header)
+                contents = read_contents(cells, columns, self._config.use_dpo, notes, template, header, images)
                 sides = [self._render_content(content, notes) for content in contents]
             except BadRow as error:
                 self._refuse(where, error)
@@ -193,7 +209,7 @@ class Tokenization:
             if not sides:
                 continue
             content = contents[0]
-            digests = holdout.record_digest(record), holdout.group_keys(content)
+            digests = holdout.record_digest(record, content), holdout.group_keys(content)
             item = _Item(number, sides, contents, notes.weight, notes.kinds, *digests)
             if not isinstance(content, str):
                 yield item

@@ -30,7 +30,7 @@ def model_card(exporter: Exporter, method: str, step: int | None, lines: list[di
     metadata = ModelCardData(
         base_model=None if base.is_local or weights != "pretrained" else base.location,
         library_name=exporter.library,
-        pipeline_tag="text-generation",
+        pipeline_tag="image-text-to-text" if exporter.spec.config.max_image_size else "text-generation",
         tags=["sft"],
         **licence,
     )

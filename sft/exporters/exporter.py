@@ -9,7 +9,8 @@ from typing import Any, ClassVar
 
 from sft.exporters import files, modelfile
 from sft.exporters.request import Request
-from sft.hf.hub import Repository
+from sft.hf.hub import PROCESSOR_FILES, Repository
+from sft.hf.processors import IMAGE_PROCESSOR_FILE, PROCESSOR_FILE
 from sft.models.decoder import Decoder
 from sft.rendering.renderer import Renderer
 from sft.rendering.template_text import with_constant
@@ -67,10 +68,30 @@ class Exporter(abc.ABC):
     def trained_length(self) -> int:
         return max(self.spec.job.trained_length or 0, self.spec.config.row_length)
 
+    @property
+    def has_seen_images(self) -> bool:
+        """A run that has images in its data always records their size."""
+        return bool(self.spec.config.max_image_size) and self.spec.base.hf_config is not self.spec.base.published_config
+
+    def write_processor(self, folder: Path) -> None:
+        """The base model's files, changed so that transformers resizes an image as the run did."""
+        repository = Repository.of_model(self.spec.config)
+        for name in PROCESSOR_FILES:
+            if path := repository.file(name):
+                shutil.copyfile(path, folder / name)
+        may_differ = self.has_seen_images or self.spec.base.adapter
+        if may_differ and self.served and (processor := self.served.renderer.processor()):
+            files.write_json(folder / IMAGE_PROCESSOR_FILE, processor.settings)
+            if "image_processor" in (whole := repository.read_json(PROCESSOR_FILE) or {}):
+                files.write_json(folder / PROCESSOR_FILE, whole | {"image_processor": processor.settings})
+
     def write_tokenizer(self, folder: Path, ends_turns: bool = False) -> None:
         """With `ends_turns`, the token that ends a turn becomes `eos_token`, for readers that stop only on that."""
         if self.served:
-            tokenizer, template = self.served.renderer.tokenizer, self.served.renderer.served_template()
+            tokenizer, template = (
+                self.served.renderer.tokenizer,
+                self.served.renderer.served_template(self.has_seen_images),
+            )
             end_of_turn = tokenizer.convert_ids_to_tokens(self.served.generation_config["eos_token_id"][0])
             if ends_turns and end_of_turn != tokenizer.eos_token:
                 template = with_constant(template, "eos_token", tokenizer.eos_token or "")

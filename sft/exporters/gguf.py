@@ -44,6 +44,13 @@ class GgufExporter(Exporter):
 
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
+        if self.has_seen_images:
+            raise UserError(
+                "format=gguf cannot hold the vision tower, and this run was trained on images. Export it with "
+                "format=transformers; llama.cpp's convert_hf_to_gguf.py --mmproj makes the tower's file from that."
+            )
+        if self.spec.base.is_wrapped:
+            log.warning("The GGUF file will hold the text model only, and no vision tower.")
         self._metadata  # noqa: B018 (refuses what cannot be written)
 
     @functools.cached_property
@@ -64,8 +71,6 @@ class GgufExporter(Exporter):
             log.warning(
                 "llama.cpp has no sliding window for this model, so its context is %d tokens.", architecture.context
             )
-        if self.spec.base.is_wrapped:
-            log.warning("The GGUF file holds the text model only.")
         writer = gguf.GGUFWriter(folder / FILE, architecture.name)
         writer.add_name(str(self.spec.config.run_name))
         writer.add_file_type(gguf.LlamaFileType["ALL_F32" if self.dtype == "f32" else f"MOSTLY_{self.dtype.upper()}"])

@@ -9,6 +9,7 @@ from typing import Any
 
 import jax.numpy as jnp
 
+from sft.errors import UserError
 from sft.exporters import files
 from sft.exporters.transformers import TransformersExporter
 from sft.models.decoder import Decoder
@@ -34,6 +35,8 @@ class MaxTextExporter(TransformersExporter):
 
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
+        if self.has_seen_images:
+            raise UserError("format=maxtext holds no vision tower, and this run was trained on images. Leave it out.")
         self._format  # noqa: B018 (refuses what cannot be written)
 
     def write(self, model: Decoder, folder: Path) -> None:

@@ -31,6 +31,8 @@ class PeftExporter(Exporter):
             log.warning("This adapter was trained on a quantized base. On the original it scores a little differently.")
         tensors = {name: x.astype(jnp.dtype(self.dtype)) for name, x in adapter.tensors().items()}
         self.write_tokenizer(folder, ends_turns=True)
+        if self.has_seen_images:
+            self.write_processor(folder)
         files.write_tensors(folder / ADAPTER_FILE, tensors)
         content = {
             "peft_type": "LORA",
@@ -63,9 +65,16 @@ class PeftExporter(Exporter):
     def python(self, folder: str) -> list[str]:
         if checkpoint_path(self.spec.config):
             return []
+        loading = [f"model = peft.AutoPeftModelForCausalLM.from_pretrained({folder!r})"]
+        if self.has_seen_images or self.spec.base.family.text_module != "language_model":
+            loading = [
+                f"base = peft.PeftConfig.from_pretrained({folder!r}).base_model_name_or_path",
+                "model = transformers.AutoModelForImageTextToText.from_pretrained(base)",
+                f"model = peft.PeftModel.from_pretrained(model, {folder!r})",
+            ]
         return [
             "import peft, transformers",
-            f"model = peft.AutoPeftModelForCausalLM.from_pretrained({folder!r})",
+            *loading,
             "# peft keeps the base model's stop tokens. These include the end of a turn.",
             f"model.generation_config = transformers.GenerationConfig.from_pretrained({folder!r})",
         ]

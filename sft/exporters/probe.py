@@ -45,6 +45,7 @@ def probe(model: Decoder, vocabulary: np.ndarray, device: Any, round_to: Any = N
     embed, run_layer, predict = (_compiled(step, device.platform) for step in (_embed, _run_layer, _predict))
     ends = nnx.clone(model)
     ends.groups, ends.token_rows = nnx.List([]), tuple(range(len(model.token_rows)))
+    ends.tower = None
     for path, _, variable in ends.parameters():
         variable.set_raw_value(place(variable.get_raw_value()[()][vocabulary if path in TABLES else ...]))
     # Layers that share their keys and values leave them here for later ones.

@@ -1,7 +1,6 @@
 """A whole model for transformers and vLLM, with any adapters merged in."""
 
 import functools
-import shutil
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +11,6 @@ from flax import nnx
 from sft.exporters import files
 from sft.exporters.exporter import Exporter
 from sft.exporters.files import LazyTensor
-from sft.hf.hub import PROCESSOR_FILES, Repository
 from sft.hf.tensors import DTYPES
 from sft.models.decoder import Decoder
 from sft.models.families.common import HfConfig
@@ -36,9 +34,8 @@ class TransformersExporter(Exporter):
         text = self.text_config(base.hf_config)
         outer = self._as_written(base.published_config) | {"text_config": text}
         files.write_json(folder / "config.json", outer if base.is_wrapped else text)
-        for name in PROCESSOR_FILES if base.is_wrapped else ():
-            if path := Repository.of_model(self.spec.config).file(name):
-                shutil.copyfile(path, folder / name)
+        if base.is_wrapped:
+            self.write_processor(folder)
         if self._ollama_imports:
             self.write_modelfile(folder, ".", text.get("max_position_embeddings") or self.trained_length)
 

@@ -164,8 +164,8 @@ def row_blocks(shape: Sequence[int]) -> list[slice]:
 
 
 def text_model_name(key: str) -> str:
-    """Takes out the `language_model.` that a multimodal checkpoint has first or second in a name."""
-    return key.replace("language_model.", "", 1)
+    """Takes out the `language_model.` or `text_model.` that a multimodal checkpoint has early in a name."""
+    return key.replace("language_model.", "", 1).replace("model.text_model.", "model.", 1)
 
 
 def _list_tensors(file: Path) -> Iterator[StoredTensor]:

@@ -9,7 +9,9 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 import jax
 import numpy as np
 
+from sft.data.batching.images import TileInput, without_tiles
 from sft.inference.batch import Batch
+from sft.inference.images import image_inputs
 from sft.inference.layout import stationary, weights_layout
 from sft.inference.programs import PADDING, Inputs, Programs, Shape, replicated, with_cast_table
 from sft.inference.sampling import Row, Sampled, Sampler
@@ -17,6 +19,7 @@ from sft.inference.sequence import Completion, Request, TokenSequence
 from sft.inference.sizes import Sizes, free_memory
 from sft.models.cache import Cache
 from sft.models.decoder import Decoder
+from sft.setup.features import features_input
 from sft.setup.run_spec import RunSpec
 from sft.sharding import Layout
 
@@ -29,13 +32,21 @@ LEAST_DECODE_TOKENS = 4
 class Engine:
     """Between requests it keeps the KV cache, so that the next turn of a chat computes only its new tokens."""
 
-    def __init__(self, model: Decoder, layout: Layout, stop_ids: Collection[int], compiles_ahead: bool = False) -> None:
+    def __init__(
+        self,
+        model: Decoder,
+        layout: Layout,
+        stop_ids: Collection[int],
+        compiles_ahead: bool = False,
+        features: TileInput | None = None,
+    ) -> None:
         """`layout` is that of the model's weights. `compiles_ahead` is for callers whose sampling values may change."""
         self._layout, self._stop_ids = stationary(layout), stop_ids
         model = with_cast_table(model, layout)
         self._programs, self._sampler = Programs(model, self._layout), Sampler(self._layout, stop_ids, compiles_ahead)
         self._sizes = Sizes(self._programs, free_memory(model, layout))
         self._switch_length = model.spec.switch_length
+        self._features = features
         self._live: dict[int, TokenSequence] = {}
         self._batch: Batch | None = None
         self._has_list = False
@@ -46,7 +57,8 @@ class Engine:
     ) -> "Engine":
         """An engine for a job's model, wherever its weights are."""
         layout = weights_layout(spec)
-        return cls(layout.adopt(model), layout, stop_ids, compiles_ahead)
+        model = layout.adopt(model)
+        return cls(model, layout, stop_ids, compiles_ahead, features_input(spec, model.tower, layout))
 
     @property
     def is_busy(self) -> bool:
@@ -157,14 +169,18 @@ class Engine:
 
     def _inputs(self, sequences: Sequence[TokenSequence | None], width: int) -> Inputs:
         """Up to `width` more tokens of each sequence, which count as cached from now on."""
+        spec = self._programs.spec
+        if spec.two_way_images and width > 1:  # The tokens of an image must then be computed in one step.
+            width = max([width, *(tile.tokens for x in sequences if x for _, tile in x.tiles)])
         ids = np.full((len(sequences), width), PADDING, np.int32)
         cached, lengths = np.zeros((2, len(sequences)), np.int32)
         for row, sequence in enumerate(sequences):
             if sequence:
-                chunk = sequence.tokens[sequence.cached : sequence.cached + width]
+                chunk = sequence.tokens[sequence.cached : sequence.chunk_end(width, spec.two_way_images)]
                 ids[row, : len(chunk)], cached[row], lengths[row] = chunk, sequence.cached, len(sequence.tokens)
                 sequence.cached += len(chunk)
-        return Inputs(*replicated(self._layout, (ids, cached, lengths)))
+        images = image_inputs(spec, sequences, ids, cached, self._features)
+        return Inputs(*replicated(self._layout, (without_tiles(ids), cached, lengths, images)))
 
     def _row(self, sequence: TokenSequence | None, most_tokens: int) -> Row:
         if sequence is None:

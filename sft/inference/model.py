@@ -14,6 +14,7 @@ import jax
 
 from sft.config.text import read_text
 from sft.data.dialects.fields import RecordNotes
+from sft.data.dialects.images import RecordImages
 from sft.data.dialects.tools import read_tools
 from sft.data.dialects.turns import read_conversation
 from sft.data.prompts import prompt_tokens
@@ -23,7 +24,10 @@ from sft.inference.layout import default_mesh
 from sft.inference.replies import GrowingText, Reply
 from sft.inference.sampling import Sampling
 from sft.models.decoder import Decoder
-from sft.rendering.conversation import BadRow
+from sft.models.families import TOWERS
+from sft.rendering.conversation import BadRow, Conversation
+from sft.rendering.images import NO_TILES, Tiles
+from sft.rendering.renderer import Renderer
 from sft.rendering.tokenizer import load_renderer
 from sft.setup.compilation import compilation_cache
 from sft.setup.context import model_context
@@ -52,6 +56,12 @@ class Encoded(NamedTuple):
 
     tokens: list[int]
     tools: list[Any] | None
+    tiles: Tiles = NO_TILES
+
+    @classmethod
+    def of(cls, renderer: Renderer, prompt: Conversation) -> "Encoded":
+        tiles = {}
+        return cls(prompt_tokens(renderer, prompt, tiles), prompt.tools, tiles)
 
 
 def read_tools_key(given: Any) -> list[Any] | None:
@@ -106,18 +116,23 @@ class LoadedModel:
     def engine(self) -> Engine:
         return Engine.for_run(self.spec, self.decoder, stop_ids(self.spec, self.renderer), self._has_many_calls)
 
+    @property
+    def takes_images(self) -> bool:
+        return self.spec.base.published_config.get("model_type") in TOWERS
+
     def load(self) -> None:
         """Reads the weights now, for many calls, whose sampling values may differ."""
         self._has_many_calls = True
         _ = self.engine
 
-    def encode(self, prompt: Prompt, system: str | None = None, tools: Any = None) -> Encoded:
+    def encode(self, prompt: Prompt, system: str | None = None, tools: Any = None, reads_files: bool = True) -> Encoded:
+        """Without `reads_files`, an image must be in the prompt itself, and cannot be a path."""
         if not isinstance(prompt, Iterable):
             raise UserError(f"prompt: give text or a list of messages, not a {type(prompt).__name__}.")
         turns = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else list(prompt)
         try:
-            conversation = read_conversation(turns, tools)
-            return Encoded(prompt_tokens(self.renderer.with_system_prompt(system), conversation), conversation.tools)
+            images = RecordImages(self.renderer.processor, folder=Path() if reads_files else None)
+            return Encoded.of(self.renderer.with_system_prompt(system), images.place(read_conversation(turns, tools)))
         except BadRow as error:
             raise UserError(f"prompt: {error}") from error
 
@@ -132,7 +147,7 @@ class LoadedModel:
         given = {key: value for key, value in options.items() if value is not None}
         sampling = Sampling(**{"max_new_tokens": min(self.room_after(prompt.tokens), self._reply_bound), **given})
         numbers = range(number * sampling.n, (number + 1) * sampling.n)
-        return [Request(each, prompt.tokens, sampling, tools=prompt.tools) for each in numbers]
+        return [Request(each, prompt.tokens, sampling, tools=prompt.tools, tiles=prompt.tiles) for each in numbers]
 
     @functools.cached_property
     def context(self) -> int:

@@ -12,11 +12,13 @@ from typing import Any
 from sft.config.load import read_keys
 from sft.config.schema import DataKeys
 from sft.data.audit import Audit
+from sft.data.dialects.images import RecordImages
 from sft.data.dialects.prompts import PromptHeader, chosen_roles, is_conversation
+from sft.data.files.images import ImageReader
 from sft.data.files.inputs import open_inputs
 from sft.data.files.writers import find_writer
 from sft.data.files.writing import Writer
-from sft.data.prompts import Row, Rows, prompt_tokens
+from sft.data.prompts import Row, Rows
 from sft.errors import UserError
 from sft.inference.engine import Request
 from sft.inference.journal import Answer, Done, Journal
@@ -76,7 +78,11 @@ class Prompts:
             # A run that recorded no columns may still have been told them.
             trained, named = trained or chosen_roles(named), ()
         templates = self.config.prompt_template, self.renderer.template.header
-        header = PromptHeader(trained, named, self._task.input_column, bool(self.renderer.system_prompt), *templates)
+        images = RecordImages(
+            self.renderer.processor, self.config.train_image_column, ImageReader(self.config.data_cache_dir)
+        )
+        has_system_prompt = bool(self.renderer.system_prompt)
+        header = PromptHeader(trained, named, self._task.input_column, has_system_prompt, *templates, images=images)
         return Rows(self.inputs, header, self.audit)
 
     def requests(self, number: int, row: Row) -> list[Request] | BadRow | PromptTooLong:
@@ -84,8 +90,7 @@ class Prompts:
         try:
             prompt = row.prompt()
             prompt = replace(prompt, tools=prompt.tools or self._tools)
-            encoded = Encoded(prompt_tokens(self.renderer, prompt), prompt.tools)
-            return self._model.requests(number, encoded, self._task.sampling)
+            return self._model.requests(number, Encoded.of(self.renderer, prompt), self._task.sampling)
         except (BadRow, PromptTooLong) as error:
             return error
 

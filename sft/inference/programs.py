@@ -13,6 +13,7 @@ from jaxtyping import Array, Float, Int
 from sft.models.cache import Cache, map_states
 from sft.models.decoder import Decoder
 from sft.models.spec import ModelSpec
+from sft.models.tower import ImageInputs
 from sft.process import compiler_options
 from sft.sharding import Layout, on_each_device
 
@@ -37,6 +38,7 @@ class Inputs(NamedTuple):
     """How many of each row's tokens come before `ids`."""
     lengths: Int[Array, " rows"]
     """Each row's length, of which `ids` may be a chunk."""
+    images: ImageInputs | None = None
 
 
 class _Key(NamedTuple):
@@ -143,11 +145,14 @@ def _forward_programs(key: _Key, structure: Any) -> Callable[[Shape], Any]:
             last = jnp.maximum(is_real.sum(axis=1) - 1, 0)
             is_last = is_real & (jnp.arange(inputs.ids.shape[1]) == last[:, None])
             with model.precision():
-                ids = inputs.ids * is_real
-                output = model.forward(ids, positions, is_real, caches=caches, lengths=inputs.lengths, needed=is_last)
+                ids, images = inputs.ids * is_real, inputs.images
+                output = model.forward(
+                    ids, positions, is_real, None, caches, inputs.lengths, needed=is_last, images=images
+                )
                 logits = model.logits(jnp.take_along_axis(output.hidden, last[:, None, None], axis=1))[:, 0]
             assert output.cache
-            return logits, output.cache.groups, inputs._replace(cached=output.cache.end, lengths=output.cache.end + 1)
+            following = images and ImageInputs(images.rope_offsets[:, -1:])
+            return logits, output.cache.groups, Inputs(inputs.ids, output.cache.end, output.cache.end + 1, following)
 
         logits = layout.sharding(("activation_batch", "activation_vocab"), (shape.slots, key.spec.vocab_size))
         shardings = logits, _shardings(key, shape), layout.sharding()

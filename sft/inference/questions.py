@@ -46,7 +46,7 @@ class QuestionReader:
         if with_rows:
             places = set(map(split.examples.place, range(len(split.examples))))
             self._rows = {place: record for place, record in split.read_records() if place in places}
-        self._call_mark = call_mark(renderer)
+        self.tiles, self._call_mark = split.examples.tiles, call_mark(renderer)
 
     def last_replies(self, numbers: Iterable[int]) -> Iterator[Question]:
         """From the examples with these numbers: the question of each record's last reply, where it has one."""

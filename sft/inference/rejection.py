@@ -80,6 +80,8 @@ class _Problems(Prompts):
 
     def requests(self, number: int, row: Row) -> list[Request] | BadRow | PromptTooLong:
         found = super().requests(number, row)
+        if isinstance(found, list) and found[0].tiles:
+            raise UserError(f"{row.where} has an image, which sft sample cannot write back. Use sft predict with n=.")
         try:
             if isinstance(found, list) and self._needs_reference:
                 self.problem(row, found[0])

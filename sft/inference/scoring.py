@@ -170,7 +170,8 @@ class Scorer:
                     if known > len(draft) or known >= limit:
                         finished[number] = self._reader.answer(question, draft[:limit], len(draft) < limit)
                     else:
-                        requests[number] = Request(number, question.prompt + draft, Sampling(limit - known))
+                        prompt, tiles = question.prompt + draft, self._reader.tiles
+                        requests[number] = Request(number, prompt, Sampling(limit - known), tiles=tiles)
                 for grown in engine().run(requests.values()) if requests else [[]]:
                     for reply in (reply for reply in grown if reply.finish_reason):
                         question = self.questions[reply.number]

@@ -20,6 +20,7 @@ from sft.metrics.own_scores import OwnScore
 from sft.metrics.scores import Score, measure, with_own_values
 from sft.metrics.tool_calls import TOOL_CALLS, judge
 from sft.models.decoder import Decoder
+from sft.rendering.images import shown_images
 from sft.rendering.renderer import Renderer
 from sft.reporting import page
 from sft.setup.run_spec import RunSpec
@@ -142,6 +143,9 @@ def _eval_answers(
 
     prompts = [data.renderer.decode(question.prompt) for question in scorer.questions]
     result = _compare(prompts, answers["before"], answers["after"], scorer.scores, own)
+    if data.eval.examples.tiles:
+        images = [shown_images(question.prompt, data.eval.examples.tiles) for question in scorer.questions]
+        result["thumbnails"] = page.add_images(result["examples"], images)
     if (count := len(result["examples"])) < len(prompts):
         limit = f"report_seconds={config.report_seconds:g}"
         result["notes"].append(f"Only {count} of {len(prompts)} prompts were answered within {limit}.")

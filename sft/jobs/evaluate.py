@@ -11,6 +11,7 @@ from sft.inference.scoring import with_default_metrics
 from sft.jobs.preparation import prepare_objective
 from sft.models.decoder import Decoder
 from sft.setup.compilation import compilation_cache
+from sft.setup.images import store_features, with_tile_inputs
 from sft.setup.resolve import resolve, with_weights
 from sft.setup.settings import Settings
 from sft.setup.stages import Checkpoint
@@ -33,7 +34,7 @@ def evaluate(
     with fail_together():
         spec = resolve(settings, jax.devices(), trains=False, objects=objects, run=run)
         spec, data = read_data(spec, objects, run)
-        spec = with_weights(spec)
+        spec, data = with_tile_inputs(with_weights(spec), data)
         if not (run and "eval_metrics" in run.manifest.given):
             spec = with_default_metrics(spec, data)
         scorer = scorer_for_evals(spec, data, objects)
@@ -44,6 +45,7 @@ def evaluate(
     from sft.jobs.loop import evaluate_once  # Imports Tunix, which takes seconds.
 
     with compilation_cache(spec.config.jax_cache_dir):
+        store_features(spec, data)
         prepared = prepare_objective(spec, data, None, lambda: load_base(spec), run and run.folder)
         model, step = loaded or open_model(spec, checkpoint), checkpoint.step if checkpoint else 0
         line, losses = evaluate_once(spec, model, data.eval, scorer, prepared["eval"], step)

@@ -12,6 +12,7 @@ from sft.inference.questions import QuestionReader
 from sft.inference.scoring import LABEL_SLACK, SLACK, Scorer
 from sft.metrics.example_losses import read_visits
 from sft.models.decoder import Decoder
+from sft.rendering.images import shown_images
 from sft.rendering.renderer import Renderer
 from sft.rendering.template import MARK
 from sft.reporting import suspects
@@ -96,15 +97,17 @@ class SuspectRows:
             "other_replies": len(replies) - len(shown),
         }
 
-    def _texts(self, number: int) -> dict[str, str]:
+    def _texts(self, number: int) -> dict[str, Any]:
         """The end of an example's prompt, without the markup that all prompts have, and the start of its last reply."""
         sides = [suspects.last_reply(*side) for side in self._split.examples.sequences(number)]
         prompt = self._renderer.decode(sides[0][0].tolist()) if len(sides[0][0]) > 1 else ""
         prompt = prompt.removeprefix(self._opening).removesuffix(self._closing)
-        texts = {"prompt": prompt if len(prompt) <= LONGEST_TEXT else "…" + prompt[-LONGEST_TEXT:]}
+        texts: dict[str, Any] = {"prompt": prompt if len(prompt) <= LONGEST_TEXT else "…" + prompt[-LONGEST_TEXT:]}
         for name, (_, reply) in zip(("reference", "rejected"), sides, strict=False):
             tokens = list(itertools.dropwhile(self._stops.__contains__, reversed(reply.tolist())))[::-1]
             texts[name] = _start(self._renderer.decode(tokens))
+        if images := shown_images(sides[0][0], self._split.examples.tiles):
+            texts["thumbnails"] = [image.thumbnail() for image in images]
         return texts
 
 

@@ -28,6 +28,7 @@ from sft.reporting.page import REPORT_FILE
 from sft.setup import identity, memory, resume, tuning
 from sft.setup.batch_size import with_chosen_batch
 from sft.setup.compilation import compilation_cache
+from sft.setup.images import store_features, with_tile_inputs
 from sft.setup.lengths import with_room_for_stream
 from sft.setup.load import check_checkpoint
 from sft.setup.memory_advice import as_keys
@@ -158,6 +159,8 @@ def _plan_attempt(spec: RunSpec, data: Data, objects: Objects, run: StoredRun, m
         spec = with_default_metrics(spec, data)
     spec = with_chosen_batch(spec, data.train, run)
     spec = _with_untrained_tokens(with_weights(spec), data)
+    spec, data = with_tile_inputs(spec, data)
+    assert data.train
     scorer = scorer_for_evals(spec, data, objects)
     _check_best_metric(spec, data, scorer)
     spec = _with_direction(_with_chosen_values(spec, data), scorer)
@@ -280,6 +283,8 @@ def _is_finished(folder: RunFolder, attempt: Attempt) -> bool:
 def _run_attempt(attempt: Attempt, folder: RunFolder, objects: Objects, started: float) -> None:
     spec = attempt.spec
     display = NotebookSink(attempt.source.steps, len(spec.devices)) if is_in_notebook() else None
+    if isinstance(attempt.source, FixedBatches):
+        store_features(spec, attempt.data, attempt.source.dataset)
     model = open_model(spec)
     on_leader(lambda: _start_folder(folder, attempt))
 

@@ -11,7 +11,7 @@ import numpy as np
 from flax import nnx
 from jaxtyping import Array, Bool, Float, Int
 
-from sft.models.basic import RMSNorm, parameter, soft_cap
+from sft.models.basic import Linear, RMSNorm, parameter, soft_cap
 from sft.models.cache import Cache
 from sft.models.kernels import blas
 from sft.models.kernels.attention import PORTABLE, Kernel
@@ -20,6 +20,7 @@ from sft.models.kernels.matmul import Hints, is_one_cpu, matmul
 from sft.models.layer import RESIDUAL_AXES, Hidden, Layer, LayerInputs, ScannedGroup
 from sft.models.moe import ExpertLoad
 from sft.models.spec import ModelSpec
+from sft.models.tower import ImageInputs, Tower, index_in_tile
 from sft.sharding import constrain
 
 Ids = Int[Array, "batch length"]
@@ -42,8 +43,9 @@ class Forward(NamedTuple):
 class Decoder(nnx.Module):
     """Starts with shapes in place of weights; `weights.attach_weights` and `place_weights` fill them.
 
-    `adapt` may change each layer before it is stacked, as LoRA does. `trainable` is the NNX filter of the variables
-    that train. The optimizer, checkpoints, the FLOP count, the memory estimate and exports all follow from it.
+    `adapt` may change each layer before it is stacked, as LoRA does, and `adapt_tower` each projection of the vision
+    tower. `trainable` is the NNX filter of the variables that train.
+    The optimizer, checkpoints, the FLOP count, the memory estimate and exports all follow from it.
     `token_rows` are the ids of the tokens whose embedding rows train although their tables are frozen.
     """
 
@@ -58,6 +60,7 @@ class Decoder(nnx.Module):
         adapt: Callable[[Layer], Layer] = lambda layer: layer,
         trainable: nnx.filterlib.Filter = nnx.Param,
         token_rows: tuple[int, ...] = (),
+        adapt_tower: Callable[[Linear], None] | None = None,
     ) -> None:
         self.spec, self.dtype, self.remat_policy, self.trainable = spec, dtype, remat_policy, trainable
         self.kernel, self.token_rows = kernel, token_rows
@@ -80,6 +83,7 @@ class Decoder(nnx.Module):
         rows = (len(token_rows), spec.hidden_size), (None, None), 0.0
         self.embedding_rows = parameter(*rows, kind=TokenRows) if token_rows else None
         self.lm_head_rows = parameter(*rows, kind=TokenRows) if token_rows and not spec.tied_embeddings else None
+        self.tower = Tower(spec.tower, kernel.platform, adapt_tower) if spec.tower else None
 
     def __call__(
         self, decoder_input_tokens: Ids, decoder_positions: Ids, decoder_segment_ids: Ids | None = None
@@ -97,6 +101,7 @@ class Decoder(nnx.Module):
         lengths: Int[Array, " batch"] | None = None,
         copies: Ids | None = None,
         needed: Bool[Array, "batch length"] | None = None,
+        images: ImageInputs | None = None,
     ) -> Forward:
         """The final hidden states, the updated cache and the experts' loads.
 
@@ -115,6 +120,8 @@ class Decoder(nnx.Module):
             copies=copies,
         )
         x, per_layer = self.embed(tokens)
+        if images is not None:
+            x, token_positions = self._with_images(x, token_positions, images, is_cached=bool(caches))
         cache_positions = [cache.token_positions for cache in caches]
         dropout_keys = None if self.dropout_key is None else jax.random.split(self.dropout_key, len(self.spec.layers))
         needed_by_layer = None
@@ -139,6 +146,26 @@ class Decoder(nnx.Module):
         hidden = self.final_norm(x)
         new_cache = caches[-1].updated(self.spec, cache_updates, token_positions) if caches else None
         return Forward(hidden, new_cache, loads)
+
+    def _with_images(
+        self, x: Hidden, positions: TokenPositions, images: ImageInputs, is_cached: bool
+    ) -> tuple[Hidden, TokenPositions]:
+        """Features in place of the embeddings of images' tokens, and those tokens' positions."""
+        positions = positions._replace(rope_offsets=images.rope_offsets)
+        if (grid := images.grid) is None:
+            return x, positions
+        features = images.features
+        if features is None:
+            assert self.tower is not None and images.pixels is not None
+            key = None if self.dropout_key is None else jax.random.fold_in(self.dropout_key, len(self.spec.layers))
+            features = self.tower(images.pixels, grid, key)
+        x = constrain(jnp.where(grid[..., 2:3] > 0, features.astype(x.dtype), x), *RESIDUAL_AXES)
+        if not self.spec.two_way_images:
+            return x, positions
+        if positions.subtree_end is None and not is_cached:
+            # As a trie that never forks, since splash gives any other row a mask that is causal.
+            positions = positions._replace(subtree_end=jnp.full_like(positions.order, x.shape[1]))
+        return x, positions._replace(order=positions.order - index_in_tile(grid))
 
     def embed(self, tokens: Array) -> tuple[Hidden, Float[Array, "layers batch length size"] | None]:
         """The first layer's input, and the per-layer embeddings if the model has them."""

@@ -102,15 +102,20 @@ def _normalized(x: Array, norm: RMSNorm | None) -> Array:
     return x if norm is None else norm(x)
 
 
+def stack(module: nnx.Module, count: int) -> None:
+    """Gives each variable of a module that is still only shapes a leading axis of layers, for a scan."""
+    for _, variable in nnx.to_flat_state(nnx.state(module)):
+        variable.set_metadata(out_sharding=("layers", *logical_axes(variable)))
+        variable.set_raw_value(jax.ShapeDtypeStruct((count, *variable.shape), variable.dtype))
+
+
 class ScannedGroup(nnx.Module):
     """Layers that run in one scan: a `Layer` for each entry of the pattern, its parameters stacked over the repeats."""
 
     def __init__(self, spec: LayerGroup, layers: list[Layer]) -> None:
         self.spec = spec
         self.layers = nnx.List(layers)
-        for _, variable in nnx.to_flat_state(nnx.state(self.layers)):
-            variable.set_metadata(out_sharding=("layers", *logical_axes(variable)))
-            variable.set_raw_value(jax.ShapeDtypeStruct((spec.repeats, *variable.shape), variable.dtype))
+        stack(self.layers, spec.repeats)
 
     def __call__(
         self,
@@ -195,7 +200,7 @@ def _run_tile(layer: Layer, dropout_key: Array | None, number: Array, x: Hidden,
     return cast_matrices(layer, x.dtype, key).feed_forward(x, *others)
 
 
-def cast_matrices(layer: Layer, dtype: Any, dropout_key: Array | None) -> Layer:
+def cast_matrices(layer: Any, dtype: Any, dropout_key: Array | None) -> Any:
     """Dequantizes and casts a layer's matrices. Inside the scan, only one layer's copy exists at a time."""
     layer = nnx.clone(layer)
     for number, (_, module) in enumerate(nnx.iter_modules(layer)):

@@ -1,5 +1,6 @@
 """A model's LoRA adapters as the tensors and targets of a peft adapter, and back."""
 
+import re
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -10,7 +11,7 @@ from flax import nnx
 from sft.errors import UserError
 from sft.hf.tensors import TensorFiles, text_model_name
 from sft.models.decoder import Decoder, TokenRows
-from sft.models.families.common import Family
+from sft.models.families.common import VISION_TENSORS, Family
 from sft.models.families.parts import Part, fuse
 from sft.models.lazy import Index, LazyArray
 from sft.models.moe import EXPERT_PROJECTIONS
@@ -86,7 +87,8 @@ class PeftFormat:
             _assign(variable, [((), read(f"{PREFIX}{name}{ROWS_SUFFIX}") - base)])
 
     def _module(self, name: str) -> str:
-        return name.replace("model.", "model.language_model.", 1) if self.is_wrapped else name
+        is_inside = self.is_wrapped and not re.search(VISION_TENSORS, name)
+        return name.replace("model.", f"model.{self.family.text_module}.", 1) if is_inside else name
 
     def _dense(self) -> Iterator[tuple[nnx.Variable, dict[Any, Part]]]:
         for path, layers, variable in self.model.parameters(nnx.LoRAParam):

@@ -50,7 +50,13 @@ def rotation(
         is_long = (_example_lengths(token_positions) if lengths is None else lengths[:, None]) > scaling.original_length
         long_inv_freq = frequencies(RopeSpec(spec.theta), size) / scaling.long
         inv_freq = jnp.where(is_long[..., None, None], long_inv_freq.astype(np.float32), inv_freq)
-    angles = token_positions.position[..., None, None].astype(jnp.float32) * inv_freq
+    positions = token_positions.position[..., None, None]
+    if spec.sections and token_positions.rope_offsets is not None:
+        # The frequencies take time, height and width in turn. Once an axis has its share, time takes its turns.
+        numbers = np.arange(size // 2)
+        axes = np.where(numbers // 3 < np.array(spec.sections)[numbers % 3], numbers % 3, 0)
+        positions += token_positions.rope_offsets[:, :, None, axes]
+    angles = positions.astype(jnp.float32) * inv_freq
     gain = scaling.rotary_factor if isinstance(scaling, YarnScaling | LongRopeScaling) else 1.0
     return gain * jnp.cos(angles), gain * jnp.sin(angles)
 

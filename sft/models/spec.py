@@ -3,8 +3,12 @@
 import math
 import sys
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from sft.models.mixers.mixer import Mixer
+
+if TYPE_CHECKING:
+    from sft.models.tower import TowerSpec
 
 
 @dataclass(frozen=True)
@@ -71,6 +75,8 @@ class ProportionalScaling:
 class RopeSpec:
     theta: float
     scaling: LinearScaling | Llama3Scaling | YarnScaling | LongRopeScaling | ProportionalScaling | None = None
+    sections: tuple[int, ...] = ()
+    """Interleaved M-RoPE: how many frequencies follow an image token's time, its height and its width."""
 
 
 @dataclass(frozen=True)
@@ -179,6 +185,10 @@ class ModelSpec:
     """The width and activation of per-layer embeddings: a second table, from which every layer gets its own input."""
     load_balance_weight: float = 0.0
     """The weight in training of the routers' balancing loss."""
+    two_way_images: bool = False
+    """Whether the tokens of an image attend to each other both ways."""
+    tower: "TowerSpec | None" = None
+    """The vision tower, if it trains. A frozen one is no part of the decoder, which takes its features."""
 
     @property
     def has_experts(self) -> bool:

@@ -40,7 +40,13 @@ def masked_model(spec: ModelSpec, family: Family, patterns: Sequence[str]) -> tu
         maxtext = (
             f"decoder/layers/{MAXTEXT_NAMES.get(module, module)}/{leaf}" if layers else MAXTEXT_TABLES.get(path, "")
         )
-        for index, part in stored_parts(spec, family, path, layers, variable).items():
+        parts = stored_parts(spec, family, path, layers, variable)
+        if not layers and len({any(x.search(part.name) for x in matched) for part in parts.values()}) > 1:
+            raise UserError(
+                f"trainable_parameters_mask matches {next(iter(parts.values())).name} in only some layers of the "
+                "vision tower, which train alike. Match it in all of them or in none."
+            )
+        for index, part in parts.items():
             for pattern in [x for x in matched if x.search(part.name) or x.search(maxtext)]:
                 matched[pattern] = True
                 chosen.setdefault(layers[index[0]] if layers else None, set()).add(path)

@@ -66,7 +66,7 @@ def attach_weights(model: Decoder, family: Family, files: TensorFiles | None, se
     for path, layers, variable in model.parameters(nnx.LoRAParam):
         if path.endswith("_lora_magnitude"):
             read = functools.partial(_row_norms, arrays, path.removesuffix("_lora_magnitude"), layers)
-            variable.set_raw_value(LazyArray(variable.shape, variable.dtype, 1, read))
+            variable.set_raw_value(LazyArray(variable.shape, variable.dtype, variable.ndim - 1, read))
     for _, _, variable in model.parameters(TokenRows):
         variable.set_raw_value(LazyArray.of(np.zeros(variable.shape, variable.dtype)))
 
@@ -102,7 +102,10 @@ def stored_parts(
         name = part.name.removesuffix("weight") + PEFT_NAMES[lora_part]
         part, rows = Part(name, transposed=lora_part != "magnitude"), None
     indices = itertools.product(*map(range, variable.shape[: part.name.count("{}")]))
-    names = {index: part.name.format(layers[index[0]], *index[1:]) if layers else part.name for index in indices}
+    names = {
+        index: part.name.format(layers[index[0]], *index[1:]) if layers else part.name.format(*index)
+        for index in indices
+    }
     return {index: replace(part, name=name, rows=rows) for index, name in names.items()}
 
 

@@ -6,15 +6,20 @@ template itself writes between the contents, so the real text is walked from pie
 
 import copy
 import functools
-from collections.abc import Mapping, Sequence
+import itertools
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from os.path import commonprefix
 from typing import Any
 
+import numpy as np
+
+from sft.hf.processors import ImageProcessor
 from sft.rendering import markup
 from sft.rendering.calls import TEXT_ARGUMENTS
 from sft.rendering.conversation import IS_TEMPLATED, BadRow, Conversation, Message
 from sft.rendering.generation_prompt import follow_prompt
+from sft.rendering.images import FIRST_TILE_ID, Tile, images_in, with_tile_ids
 from sft.rendering.parse import ReplyParser
 from sft.rendering.reply_spans import (
     ADVICE,
@@ -26,7 +31,7 @@ from sft.rendering.reply_spans import (
     shows_reasoning,
 )
 from sft.rendering.template import MARK, MARKS, TOKEN_LIKE, Template
-from sft.rendering.template_text import with_generation_prompt, with_system_prompt
+from sft.rendering.template_text import with_flat_contents, with_generation_prompt, with_system_prompt
 
 EARLIER_REASONING = "earlier_reasoning"
 MOST_CHARACTER_TOKENS = 4
@@ -50,13 +55,19 @@ class Rendered:
 
 
 class Renderer:
-    def __init__(self, tokenizer: Any, system_prompt: str | None = None) -> None:
-        self.system_prompt = system_prompt
-        self.tokenizer, self.template = tokenizer, Template(tokenizer)
+    def __init__(
+        self,
+        tokenizer: Any,
+        system_prompt: str | None = None,
+        processor: Callable[[], ImageProcessor | None] = lambda: None,
+    ) -> None:
+        """`processor` gives the model's, or None if it takes no images. Text never calls it."""
+        self.system_prompt, self.processor = system_prompt, processor
+        self.tokenizer, self.template = tokenizer, Template(tokenizer, processor)
         if not self.template.header and self.template.gap.strip():
             # The template ignores `add_generation_prompt`. It is given the missing header, which the export keeps.
             tokenizer.chat_template = with_generation_prompt(tokenizer.chat_template, self.template.gap)
-            self.template = Template(tokenizer)
+            self.template = Template(tokenizer, processor)
         self._skeleton = functools.lru_cache(maxsize=256)(self._render_skeleton)
         self._follows_prompt = functools.lru_cache(maxsize=256)(self._skeleton_follows_prompt)
         self._keeps_replies = functools.lru_cache(maxsize=256)(self._skeleton_keeps_replies)
@@ -116,17 +127,35 @@ class Renderer:
             return self._templated_prompt(messages[0]["content"])
         return render_prompt(self.template, self._fold_system(self.with_system(messages))[0], tools)
 
-    def prompt_ids(self, messages: list[Message], tools: list[Any] | None = None) -> list[int]:
-        return self.tokenizer(self.prompt(messages, tools), add_special_tokens=False, verbose=False)["input_ids"]
+    def prompt_ids(
+        self, messages: list[Message], tools: list[Any] | None = None, tiles: dict[int, Tile] | None = None
+    ) -> list[int]:
+        """`tiles` gains those of the images. A caller that gives none takes no images."""
+        ids = self.tokenizer(self.prompt(messages, tools), add_special_tokens=False, verbose=False)["input_ids"]
+        if not ((images := images_in(messages)) and (processor := self.processor())):
+            return ids
+        if tiles is None:
+            raise BadRow("it has an image, and this job takes only text.")
+        return with_tile_ids(np.array(ids), np.zeros(len(ids)), images, processor, tiles)[0].tolist()
 
-    def served_template(self) -> Any:
+    def served_template(self, takes_images: bool = False) -> Any:
         """The template for an export, which adds the run's system prompt to a conversation that has none."""
         template = self.tokenizer.chat_template
-        if not self.system_prompt:
-            return template
-        return with_system_prompt(template, self.system_prompt, folds=not self.keeps_system)
+        if self.system_prompt:
+            template = with_system_prompt(
+                template, self.system_prompt, not self.keeps_system, self.template.needs_parts
+            )
+        if takes_images and not self.template.shows_images and (processor := self.processor()):
+            return with_flat_contents(template, processor.template_text)
+        return template
 
     def decode(self, ids: list[int]) -> str:
+        """A tile of an image reads as one soft token."""
+        if max(ids, default=0) >= FIRST_TILE_ID and (processor := self.processor()):
+            kept = [
+                token for before, token in itertools.pairwise([0, *ids]) if token != before or token < FIRST_TILE_ID
+            ]
+            ids = [processor.soft_token if token >= FIRST_TILE_ID else token for token in kept]
         return self.tokenizer.decode(ids, clean_up_tokenization_spaces=False)
 
     def parse(

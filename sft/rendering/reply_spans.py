@@ -12,6 +12,7 @@ from os.path import commonprefix
 from typing import Any
 
 from sft.rendering.conversation import BadRow, Message, strings_in
+from sft.rendering.images import IMAGE_SLOT
 from sft.rendering.template import MARK, MARKS, TOKEN_LIKE, Template
 
 Span = tuple[int, int]
@@ -254,5 +255,7 @@ def _parts(message: Message) -> tuple[str, str]:
 
 
 def _shows(text: str, piece: str) -> bool:
+    if IMAGE_SLOT in piece:
+        return all(_shows(text, part) for part in piece.split(IMAGE_SLOT))
     piece = piece.strip()
     return piece in text or any(json.dumps(piece, ensure_ascii=escape)[1:-1] in text for escape in (False, True))

@@ -4,13 +4,16 @@ import datetime
 import functools
 import logging
 import re
+from collections.abc import Callable
 from os.path import commonprefix
 from typing import Any
 
 import jinja2
 
 from sft.errors import UserError
+from sft.hf.processors import ImageProcessor
 from sft.rendering.conversation import BadRow, Message
+from sft.rendering.images import IMAGE_SLOT, IMAGES, as_parts, images_in, with_image_text
 
 log = logging.getLogger(__name__)
 
@@ -25,12 +28,16 @@ REASONING_KEYS = ("reasoning_content", "thinking", "reasoning", "thought")
 
 
 class Template:
-    def __init__(self, tokenizer: Any) -> None:
-        self.tokenizer = tokenizer
+    def __init__(self, tokenizer: Any, processor: Callable[[], ImageProcessor | None] = lambda: None) -> None:
+        """`processor` is called only for a conversation with images."""
+        self.tokenizer, self._processor = tokenizer, processor
+        self.needs_parts = False
+        """Whether it shows a content only if that is a list of typed parts."""
         added = sorted((token for token in tokenizer.get_added_vocab() if token.strip()), key=len, reverse=True)
         self._added = set(added)
         self._control = re.compile(r"\s*(" + "|".join([*map(re.escape, added), TOKEN_LIKE.pattern]) + ")")
         turns = [{"role": role, "content": MARK.format(i)} for i, role in enumerate(["user", "assistant"] * 2)]
+        self.needs_parts = not self._shows(turns) and self._shows(list(map(as_parts, turns)))
         try:
             text = self.render(turns)
         except BadRow as error:
@@ -57,7 +64,31 @@ class Template:
                 return key
         return None
 
+    @functools.cached_property
+    def shows_images(self) -> bool:
+        """Whether it writes the model's placeholder for an image part."""
+        processor, parts = self._processor(), [{"type": "image"}, {"type": "text", "text": MARK.format(0)}]
+        return bool(processor) and self._shows([{"role": "user", "content": parts}], processor.placeholder)
+
+    def _shows(self, messages: list[Message], piece: str = MARK.format(0)) -> bool:
+        try:
+            return piece in self._call(messages, None, False)
+        except BadRow:
+            return False  # The caller takes another form of the messages, or reports the template's reason.
+
     def _apply(self, messages: list[Message], tools: list[Any] | None = None, prompt: bool = False) -> str:
+        images = images_in(messages)
+        if not (images and (processor := self._processor())):
+            return self._call(list(map(as_parts, messages)) if self.needs_parts else messages, tools, prompt)
+
+        def with_placeholders(message: Message) -> Message:
+            if IMAGES in message and not self.shows_images:
+                message = message | {"content": message["content"].replace(IMAGE_SLOT, processor.template_text)}
+            return as_parts(message) if self.needs_parts or (IMAGES in message and self.shows_images) else message
+
+        return with_image_text(self._call(list(map(with_placeholders, messages)), tools, prompt), images, processor)
+
+    def _call(self, messages: list[Message], tools: list[Any] | None, prompt: bool) -> str:
         try:
             return self.tokenizer.apply_chat_template(
                 messages, tools=tools, add_generation_prompt=prompt, tokenize=False, strftime_now=TEMPLATE_DATE.strftime

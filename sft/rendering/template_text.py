@@ -27,13 +27,27 @@ def with_generation_prompt(template: Any, header: str) -> Any:
     return _each(template, lambda text: text.removesuffix("\n") + "{{ '' }}" + ending)
 
 
-def with_system_prompt(template: Any, text: str, folds: bool) -> Any:
+def with_flat_contents(template: Any, image: str) -> Any:
+    """Lets a template that takes only text take typed parts. `image` is the text for an image."""
+    opening = (
+        "{%- set flat = namespace(turns=[]) %}{%- for turn in messages %}"
+        "{%- if turn['content'] is sequence and turn['content'] is not string %}{%- set text %}"
+        f"{{%- for part in turn['content'] %}}{{{{- part['text'] if part['type'] == 'text' else {_literal(image)} }}}}"
+        "{%- endfor %}{%- endset %}{%- set flat.turns = flat.turns + [dict(turn, content=text)] %}"
+        "{%- else %}{%- set flat.turns = flat.turns + [turn] %}{%- endif %}"
+        "{%- endfor %}{%- set messages = flat.turns %}{{- '' }}"
+    )
+    return _each(template, lambda source: opening + source)
+
+
+def with_system_prompt(template: Any, text: str, folds: bool, as_parts: bool = False) -> Any:
     """Gives a conversation with no system turn this one. With `folds`, it goes into the first user turn instead."""
     if folds:
         joined = _literal(text + "\n\n")
         turns = f"[{{'role': 'user', 'content': {joined} + messages[0]['content']}}] + messages[1:]"
     else:
-        turns = f"[{{'role': 'system', 'content': {_literal(text)}}}] + messages"
+        content = _literal([{"type": "text", "text": text}] if as_parts else text)
+        turns = f"[{{'role': 'system', 'content': {content}}}] + messages"
     opening = f"{{%- if messages[0]['role'] != 'system' %}}{{%- set messages = {turns} %}}{{%- endif %}}{{{{- '' }}}}"
     return _each(template, lambda source: opening + source)
 

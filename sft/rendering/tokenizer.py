@@ -1,7 +1,10 @@
 """Loading a tokenizer and choosing its chat template."""
 
+import functools
 import json
 import logging
+from collections.abc import Sequence
+from dataclasses import replace
 from importlib import resources
 from typing import Any
 
@@ -10,6 +13,7 @@ from sft.config.schema import SHIPPED_TEMPLATE, ModelKeys
 from sft.config.text import read_text
 from sft.errors import UserError
 from sft.hf.hub import TOKENIZER_FILES, Repository
+from sft.hf.processors import ImageProcessor, Size, load_processor
 from sft.process import torch_hidden
 from sft.rendering.renderer import Renderer
 from sft.rendering.template_text import with_defaults
@@ -17,8 +21,11 @@ from sft.rendering.template_text import with_defaults
 log = logging.getLogger(__name__)
 
 
-def load_renderer(config: Config) -> Renderer:
-    """The run's tokenizer, with `chat_template` set to the template that the run uses."""
+def load_renderer(config: Config, image_sizes: Sequence[Size] | None = None) -> Renderer:
+    """The run's tokenizer, with `chat_template` set to the template that the run uses.
+
+    An unset `max_image_size` is chosen for `image_sizes`. Without those, the model's own processor decides.
+    """
     repository = Repository.of_tokenizer(config)
     tokenizer = load_tokenizer(config)
     if config.chat_template_path == SHIPPED_TEMPLATE:
@@ -34,7 +41,15 @@ def load_renderer(config: Config) -> Renderer:
         if unused := [name for name in variables if name not in str(tokenizer.chat_template)]:
             log.warning("chat_template_kwargs: the chat template does not use %s.", ", ".join(unused))
         tokenizer.chat_template = with_defaults(tokenizer.chat_template, variables)
-    return Renderer(tokenizer, config.system_prompt)
+
+    @functools.cache
+    def processor() -> ImageProcessor | None:
+        found = load_processor(config, tokenizer)
+        if found is None or config.max_image_size or image_sizes is None:
+            return found
+        return replace(found, max_image_size=found.default_size(image_sizes))
+
+    return Renderer(tokenizer, config.system_prompt, processor)
 
 
 def plain_template() -> str:

@@ -13,6 +13,7 @@ from sft.config.units import GIB
 from sft.metrics.answers import Answer
 from sft.metrics.best import Ranking, is_loss, is_score
 from sft.metrics.scores import class_scores
+from sft.rendering.images import ImageFile
 from sft.reporting import render
 from sft.reporting.charts import chart, loss_chart
 from sft.storage.run_folder import RunFolder
@@ -35,6 +36,8 @@ TUNED_KEYS = ("learning_rate", "num_epoch", "eval_interval")
 CHOSEN_KEYS = (*TUNED_KEYS, "greater_is_better", "dtype", "weight_dtype", "remat_policy")
 LONGEST_LABEL, MOST_CONFUSIONS, SHORTEST_OPENING = 80, 10, 200
 
+# The report shows fewer answers than this, the worst first.
+MOST_WITH_THUMBNAILS = 40
 Table = list[tuple[str, list[str]]]
 
 
@@ -138,6 +141,15 @@ def _tuned_answer(example: dict[str, Any]) -> Answer:
     return Answer(after.get("content", after["text"]), reference, after["stopped_by_itself"])
 
 
+def add_images(examples: list[dict[str, Any]], images: Sequence[Sequence[ImageFile]]) -> dict[str, str]:
+    """Gives each of `answers.json`'s examples its images. Returns the thumbnails that a page may show, by digest."""
+    pairs = list(zip(examples, images, strict=False))
+    for example, own in pairs:
+        example["images"] = [{"name": image.name, "digest": image.digest} for image in own]
+    worst = sorted(pairs, key=lambda pair: pair[0]["score"])[:MOST_WITH_THUMBNAILS]
+    return {image.digest: image.thumbnail() for image in dict.fromkeys(x for _, own in worst for x in own)}
+
+
 def report(folders: Sequence[RunFolder]) -> str:
     names = [folder.path.name for folder in folders]
     runs = [RunRecord.of(f, str(f.location) if names.count(f.path.name) > 1 else None) for f in folders]
@@ -188,21 +200,24 @@ def _settings(runs: list[RunRecord]) -> Table:
 
 def _examples(runs: list[RunRecord]) -> dict[str, Any]:
     """Each prompt once, the worst answered first, with the answers of every run that was asked it."""
-    score: dict[tuple[str, str], float] = {}
-    grouped: dict[tuple[str, str], list[Any]] = {}
+    score: dict[tuple[str, ...], float] = {}
+    grouped: dict[tuple[str, ...], list[Any]] = {}
+    thumbnails = {digest: jpeg for run in runs for digest, jpeg in run.answers.get("thumbnails", {}).items()}
     for colour, run in enumerate(runs):
         for example in run.answers.get("examples", []):
-            answers = grouped.setdefault(key := (example["prompt"], example["reference"]), [])
+            digests = [image["digest"] for image in example.get("images", ())]
+            answers = grouped.setdefault(key := (example["prompt"], example["reference"], *digests), [])
             score[key] = score.get(key, 0) + example.get("score", example["after"]["exact_match"])
             if all(other["answer"] != example["before"] for other in answers if other["colour"] is None):
                 label = "Before" if not answers else f"Before {run.name}"
                 answers.append({"label": label, "colour": None, "answer": example["before"]})
             answers.append({"label": run.name if runs[1:] else "After", "colour": colour, "answer": example["after"]})
     # The whole lines that all prompts begin with, such as a system prompt, are shown once.
-    opening = os.path.commonprefix([prompt for prompt, _ in grouped]).rpartition("\n")[0] if len(grouped) > 1 else ""
+    opening = os.path.commonprefix([key[0] for key in grouped]).rpartition("\n")[0] if len(grouped) > 1 else ""
     opening = opening + "\n" if len(opening) >= SHORTEST_OPENING else ""
     rows = [
         {"prompt": key[0][len(opening) :], "reference": key[1], "answers": grouped[key]}
+        | {"thumbnails": [thumbnails[digest] for digest in key[2:] if digest in thumbnails]}
         for key in sorted(grouped, key=score.__getitem__)
     ]
     return {"opening": opening, "rows": rows}

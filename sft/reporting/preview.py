@@ -11,6 +11,7 @@ from sft.config.schema import BatchKeys
 from sft.data.batching.split import Split
 from sft.data.prepare import Data
 from sft.errors import printable
+from sft.rendering.images import FIRST_TILE_ID, ImageFile, shown_images
 from sft.reporting import render
 
 BAR_WIDTH = 40
@@ -21,7 +22,7 @@ class Preview:
     """The training examples as the model will see them. `sft.preview_data` returns one.
 
     It displays the first few. `preview[i]` is a dict of `text`, `supervised`, `input_ids` and `loss_mask`,
-    and `loss_weights` if it has any but 1.
+    with `loss_weights` if it has any but 1, and `images` if it has any.
     A preference pair has one such dict under `chosen`, and one under `rejected`.
     """
 
@@ -37,13 +38,17 @@ class Preview:
         return {"chosen": first, "rejected": second[0]} if second else first
 
     def _describe(self, ids: np.ndarray, weights: np.ndarray) -> dict[str, Any]:
-        mask = weights > 0
+        mask, images = weights > 0, shown_images(ids, self._split.examples.tiles)
+        if images and self._data.renderer and (processor := self._data.renderer.processor()):
+            ids = np.where(ids >= FIRST_TILE_ID, processor.soft_token, ids)
         described = {
             "text": self._decode(ids),
             "supervised": [text for text, is_learned in self._stretches(ids, mask) if is_learned],
             "input_ids": ids.tolist(),
             "loss_mask": mask.astype(int).tolist(),
         }
+        if images:
+            described["images"] = [{"name": x.name, "width": x.size[0], "height": x.size[1]} for x in images]
         if (weights == mask).all():
             return described
         return described | {"loss_weights": [float(str(weight)) for weight in weights]}  # 0.1, not 0.10000000149.
@@ -54,13 +59,15 @@ class Preview:
     def text(self, opening: str = "[[", closing: str = "]]") -> str:
         """The preview, with supervised text between the two marks."""
         lines = [f"The model learns the text that looks {opening}like this{closing}."]
-        for where, stretches in self._first():
+        for where, images, stretches in self._first():
             lines += [f"\n--- {printable(where)}"]
+            lines += [printable(f"image {x.name}: {x.size[0]} x {x.size[1]} pixels") for x in images]
             lines += ["".join(opening + printable(text) + closing if on else printable(text) for text, on in stretches)]
         return "\n".join([*lines, "\nTokens in a training example", *self._histogram(), "", self._report()])
 
     def _repr_html_(self) -> str:
-        return render("preview", self._first(), list(self._histogram()), self._report().splitlines())
+        shown = [(where, [x.thumbnail() for x in images], stretches) for where, images, stretches in self._first()]
+        return render("preview", shown, list(self._histogram()), self._report().splitlines())
 
     def _report(self) -> str:
         return self._data.report(self._keys, devices=1)  # Counting the devices would take JAX.
@@ -70,10 +77,10 @@ class Preview:
         assert self._data.train
         return self._data.train
 
-    def _first(self) -> list[tuple[str, list[tuple[str, bool]]]]:
+    def _first(self) -> list[tuple[str, list[ImageFile], list[tuple[str, bool]]]]:
         examples, sides = self._split.examples, (", chosen", ", rejected")
         return [
-            (self._title(number, side), self._stretches(*sequence))
+            (self._title(number, side), shown_images(sequence[0], examples.tiles), self._stretches(*sequence))
             for number in range(min(self._shown, len(self)))
             for side, sequence in zip(sides, examples.sequences(number), strict=False)
         ]

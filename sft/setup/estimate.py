@@ -47,7 +47,7 @@ class StepEstimate:
         in_a_layer = max(map(self._in_a_layer, set(self.model.spec.layers))) + self._layer_weights
         # A CPU keeps the gradients' buffers from one step to the next.
         in_the_loss = self._in_the_loss + (gradients if self.layout.platform == "cpu" else 0)
-        in_the_passes = running_sum + saved + max(gradients + in_a_layer, in_the_loss)
+        in_the_passes = running_sum + saved + self._in_the_tower + max(gradients + in_a_layer, in_the_loss)
         if not self.offloads_optimizer:
             return resident(self.model, self.layout, self.optimizer_state) + in_the_passes
         # The update takes the parameters one after another, and brings each one's moments to the device.
@@ -94,6 +94,16 @@ class StepEstimate:
             for layer in self.model.spec.layers
         )
         return self._tokens * self._width * values * (1 if self.remat_policy == "minimal" else 3)
+
+    @property
+    def _in_the_tower(self) -> float:
+        """For a vision tower that trains: the pixels, each layer's input, and one layer's activations and gradients."""
+        if not (tower := self.model.spec.tower):
+            return 0
+        per_patch = (tower.layers if self._trains else 0) * tower.width + 12 * tower.width + 4 * tower.mlp_width
+        return (
+            self._tokens * self._width * (tower.merge**2 * per_patch + self.shape.microbatches * tower.pixels_per_token)
+        )
 
     @property
     def _layer_weights(self) -> float:

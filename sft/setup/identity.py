@@ -84,6 +84,7 @@ def model_record(base: BaseModel, options: ModelOptions) -> ModelRecord:
         enable_lora=lora.enable_lora,
         lora_weight_qtype=lora.lora_weight_qtype,
         lora=adapters if lora.enable_lora else None,
+        freezes_tower=base.spec.tower is None,
     )
 
 

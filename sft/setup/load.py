@@ -1,5 +1,6 @@
 """From a model's name to a decoder with its weights on the devices."""
 
+import copy
 import gc
 import logging
 from dataclasses import replace
@@ -11,12 +12,14 @@ from sft.config.presets import find_preset
 from sft.config.schema import ModelKeys
 from sft.errors import UserError
 from sft.hf.adapter import Adapter
-from sft.hf.changes import read_changes
+from sft.hf.changes import common_name, read_changes
 from sft.hf.hub import Repository, known_config
+from sft.hf.processors import SEEING_MODELS
 from sft.hf.tensors import TensorFiles
 from sft.models import lora, quantized
+from sft.models.basic import Linear
 from sft.models.decoder import Decoder
-from sft.models.families import read_architecture, text_config, text_only_config
+from sft.models.families import TOWERS, read_architecture, text_config, text_only_config
 from sft.models.layer import Layer
 from sft.models.merging import TABLES, adapted_vocab_size, merge_into
 from sft.models.peft_format import PeftFormat
@@ -32,7 +35,9 @@ log = logging.getLogger(__name__)
 
 def known_base(keys: ModelKeys) -> BaseModel:
     """The architecture, without weights. A preset's is known offline; a Hub model's takes its `config.json`."""
-    return _read_config(keys, known_config(keys))
+    base = _read_config(keys, known_config(keys))
+    is_still_unknown = find_preset(keys.model) and keys.weights == "pretrained"  # A preset has only its text model.
+    return base if keys.freeze_vision_encoder_params or is_still_unknown else with_tower(base, keys)
 
 
 def check_checkpoint(keys: ModelKeys, base: BaseModel) -> None:
@@ -59,8 +64,28 @@ def download_base(keys: ModelKeys) -> BaseModel:
         merge_into(files, read_changes(base.adapter), base.family, base.spec, base.adapter.name)
         base = _tied_as_stored(base, files)
     if base.is_wrapped:
-        log.info("%s is multimodal. Its text model trains, and a merged export keeps the rest.", repository.setting)
-    return replace(base, family=base.family.as_stored(files.tensors))
+        log.info("%s is multimodal. A merged export keeps the parts that do not train.", repository.setting)
+    base = replace(base, family=base.family.as_stored(files.tensors))
+    return base if keys.freeze_vision_encoder_params else with_tower(base, keys)
+
+
+def with_tower(base: BaseModel, keys: ModelKeys) -> BaseModel:
+    """The same model, with its vision tower as a part of the decoder."""
+    if not (read_tower := TOWERS.get(base.published_config.get("model_type", ""))):
+        raise UserError(f"freeze_vision_encoder_params=false is for {SEEING_MODELS}, and not for model={keys.model}.")
+    if keys.load_parameters_path:
+        raise UserError("load_parameters_path holds no vision tower, so it cannot go with images. Leave it out.")
+    tower = read_tower(base.published_config, base.spec.hidden_size, f"model={keys.model}")
+    weights, files = {f"tower.{path}": name for path, name in tower.weights().items()}, copy.copy(base.files)
+    if files:
+        names = {
+            common_name(x.format(layer)): x.format(layer) for x in weights.values() for layer in range(tower.layers)
+        }
+        found = {names[common_name(name)]: x for name, x in files.others.items() if common_name(name) in names}
+        files.tensors = files.tensors | found
+        files.others = {name: x for name, x in files.others.items() if common_name(name) not in names}
+    family = replace(base.family, weights={**base.family.weights, **weights})
+    return replace(base, spec=replace(base.spec, tower=tower), family=family, files=files)
 
 
 def _tied_as_stored(base: BaseModel, files: TensorFiles) -> BaseModel:
@@ -85,6 +110,9 @@ def build_model(spec: ModelSpec, options: ModelOptions) -> Decoder:
     def adapt(layer: Layer) -> Layer:
         return lora.adapt(layer, options.projections, options.lora) if options.projections else layer
 
+    def adapt_tower(linear: Linear) -> None:
+        linear.add_adapter(options.lora.lora_rank, options.lora.scale, options.lora.lora_dropout, options.lora.use_dora)
+
     model = Decoder(
         spec,
         dtype=options.dtype,
@@ -94,6 +122,7 @@ def build_model(spec: ModelSpec, options: ModelOptions) -> Decoder:
         adapt=adapt,
         trainable=options.trainable,
         token_rows=options.token_rows,
+        adapt_tower=adapt_tower if options.projections else None,
     )
     for _, _, variable in model.base_parameters():
         # Vectors are too small to be worth rounding, and adapters stay in float32 beside a bfloat16 base.

@@ -39,6 +39,7 @@ KEPT_KEYS = (
     "lora.enable_lora",
     "lora.quantize_experts",
     "max_target_length",
+    "max_image_size",
     "warmup_steps_fraction",
 )
 # With these unchanged, and the same files, other tokens can only come from other code.

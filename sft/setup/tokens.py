@@ -9,6 +9,7 @@ from sft.errors import UserError
 from sft.hf.hub import Repository
 from sft.rendering.renderer import Renderer
 from sft.setup import held_out, lengths, sharing
+from sft.setup.images import with_image_size
 from sft.setup.reuse import data_key
 from sft.setup.run_spec import RunSpec
 from sft.storage.stored import StoredRun
@@ -34,7 +35,7 @@ def read_data(spec: RunSpec, objects: Objects, run: StoredRun | None) -> tuple[R
     fitted, data = lengths.read_to_fit(spec, run, read)
     if sharing.is_left_to_the_data(fitted, run) and (saved := sharing.saved_share(data)) < sharing.LEAST_SAVED_SHARE:
         fitted, data = lengths.read_to_fit(sharing.turned_off(spec, saved), run, read)
-    spec = fitted
+    spec = with_image_size(fitted, data)
     spec.reuse.get("description", data.report(), data.log)  # The same data is described only once.
     if run and kept and not trains:
         held_out.warn_if_changed(run, kept, data)

@@ -40,6 +40,7 @@ class ModelRecord(Record):
     enable_lora: Annotated[bool, Field(title="lora.enable_lora")]
     lora_weight_qtype: Annotated[str | None, Field(title="lora.lora_weight_qtype")]
     lora: LoraRecord | None = None
+    freezes_tower: Annotated[bool, Field(title="freeze_vision_encoder_params")] = True
 
 
 class TrainingRecord(Record):

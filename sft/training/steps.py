@@ -246,7 +246,8 @@ def _token_shapes(shape: BatchShape, layout: Layout, objective: Objective) -> To
 
     tokens = Tokens.of(array, shape.shares, objective.inputs)
     prepared = {name: array(jnp.float32) for name in objective.prepared_inputs}
-    return tokens._replace(loss_inputs={**tokens.loss_inputs, **prepared})
+    images = {name: array(dtype).update(shape=(*shape[:3], width)) for name, width, dtype in shape.images}
+    return tokens._replace(loss_inputs={**tokens.loss_inputs, **prepared}, images=images)
 
 
 def _variables(states: Any) -> list[nnx.Variable]:

@@ -158,7 +158,7 @@ def test_a_tokenizer_with_no_template_gets_the_plain_format(read, tmp_path):
 BAD_LINES = {
     "not valid JSON": '{"prompt": "a", "completion": ',
     "unknown role 'asistant'. Did you mean assistant": '{"messages": [{"role": "asistant", "content": "a"}]}',
-    "type image_url": '{"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}',
+    "takes no images": '{"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}',
     "no content": '{"messages": [{"role": "user", "text": "a"}]}',
     "completion is empty": '{"prompt": "a", "completion": null}',
     "there twice": '{"prompt": "a", "completion": "b", "prompt": "c"}',

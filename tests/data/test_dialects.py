@@ -243,7 +243,7 @@ def test_reasoning_calls_and_objects_are_learned_under_any_key(rows, row, learne
         (asking(reply(reasoning="a", thinking="b")), "both reasoning and thinking"),
         (asking(reply(tool_calls=[{"name": "f", "kwargs": {"a": 1}}])), "has kwargs"),
         (asking(reply(function_calls="f(1)")), "must name each argument"),
-        (asking(reply(content=[{"inlineData": {"data": "AA"}}])), "part of type inlineData"),
+        (asking(reply(content=[{"inlineData": {"data": "AA"}}])), "it has an image"),
         (asking(reply(), images=["a.png"]), "the column images"),
         (asking(reply(), label="good"), "label must be true or false"),
         ({"text": "why", "queue": "billing"}, "train_data_columns=text,queue learns queue from text"),

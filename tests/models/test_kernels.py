@@ -52,6 +52,7 @@ def plain_attention(q, k, v, positions, spec, sinks=None):
     visible &= positions.position[:, :, None] - positions.position[:, None] < (spec.window or q.shape[1])
     if positions.subtree_end is not None:
         visible &= (np.arange(q.shape[1])[:, None] < positions.subtree_end[:, None]) | (distance == 0)
+    visible |= positions.order[:, :, None] == positions.order[:, None]
     scores = jnp.where(visible[:, None], scores, -jnp.inf)
     extra = [] if sinks is None else [jnp.broadcast_to(sinks[:, None, None], scores[..., :1].shape)]
     weights = jax.nn.softmax(jnp.concatenate([scores, *extra], axis=-1))[..., : q.shape[1]]
@@ -93,6 +94,19 @@ def test_plain_attention_on_a_gpu_visits_every_tile_and_gives_the_same(monkeypat
     monkeypatch.setattr(loops, "waits_for_host", lambda: True)
     positions = positions_of([[60, 150, 46], [99, 9]], shared=50)
     assert_equals_the_plain_formula(Kernel("cpu"), positions, 70, None, {"ici_fsdp_parallelism": 2})
+
+
+@pytest.mark.parametrize("name", tiny.in_ci(["native", "dot_product", "triton", "splash"], "native", "dot_product"))
+def test_an_images_tokens_see_each_other_both_ways_whatever_the_window(name):
+    positions = positions_of([[200, 56], [99, 120]], shared=50)
+    order = np.array(positions.order)
+    order[0, 5:45], order[0, 60:190], order[1, 101:200] = 5, 60, 101
+    platform = {"triton": "gpu", "splash": "tpu"}.get(name, "cpu")
+    kernel = Kernel(platform, name != "dot_product", interpret=True)
+    if name == "native" and native.LIBRARY is None:
+        pytest.skip("the native kernel is not built")
+    mesh = {"ici_context_parallelism": 2}
+    assert_equals_the_plain_formula(kernel, positions._replace(order=jnp.asarray(order)), 7, None, mesh)
 
 
 def assert_equals_the_plain_formula(kernel, positions, window, cap, mesh):

@@ -13,6 +13,7 @@ from jaxtyping import Float, Int, Shaped
 from sft.config.schema import BatchKeys
 from sft.data.batching import trie
 from sft.data.batching.epochs import Epochs
+from sft.data.batching.images import ImageShapes, image_arrays, without_tiles
 from sft.data.batching.row_length import doubled_to_hold
 from sft.data.batching.split import Split
 
@@ -57,6 +58,8 @@ class Tokens(NamedTuple):
     advantages of the replies that have it, and its log-probability when it was sampled and under the reference model.
     `left_out_tokens` adds up to the reply tokens of the update's groups that are not in the batch.
     """
+    images: Mapping[str, Shaped[Any, "microbatch batch length _values"]] = {}
+    """If the split has images: the fields of `models.tower.ImageInputs`. An image's `ids` and `targets` are 0."""
 
     @classmethod
     def of(cls, make: Callable[[Any], Any], shares: bool, loss_inputs: Iterable[str] = ()) -> "Tokens":
@@ -66,8 +69,9 @@ class Tokens(NamedTuple):
         return cls(*map(make, dtypes))._replace(loss_inputs=named)
 
     def map(self, function: Callable[[Any], Any]) -> "Tokens":
-        arrays: list[Any] = [None if x is None else function(x) for x in self[:-1]]
-        return Tokens(*arrays)._replace(loss_inputs={name: function(x) for name, x in self.loss_inputs.items()})
+        arrays: list[Any] = [None if x is None else function(x) for x in self[:-2]]
+        arrays += [{name: function(x) for name, x in named.items()} for named in (self.loss_inputs, self.images)]
+        return Tokens(*arrays)
 
 
 class BatchShape(NamedTuple):
@@ -76,6 +80,7 @@ class BatchShape(NamedTuple):
     length: int
     shares: bool = False
     """Whether the rows are tries."""
+    images: ImageShapes = ()
 
 
 class Work(NamedTuple):
@@ -214,6 +219,12 @@ def assemble(split: Split, rows: list[Any], microbatches: int, batch_rows: int) 
         target_weights += [weights[1:] for _, weights in sequences]
     work = Work(tokens.positions[tokens.segment_ids != 0], int(np.count_nonzero(tokens.weights)))
     tokens = tokens.map(lambda x: x.reshape(microbatches, batch_rows, -1))
+    if split.examples.tiles:
+        assert split.tile_input, "A split with images needs `setup.images.with_tile_inputs`."
+        images = image_arrays(
+            tokens.ids, [places + 1 for places in target_places], split.examples.tiles, split.tile_input
+        )
+        tokens = tokens._replace(ids=without_tiles(tokens.ids), targets=without_tiles(tokens.targets), images=images)
     total_length = int(split.examples.index["length"][examples].sum())
     return Batch(tokens, examples, total_length, work, "", target_places, target_weights)
 

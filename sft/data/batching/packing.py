@@ -15,6 +15,8 @@ from sft.data.examples import Examples
 
 # The end of a row is filled from this many of the shuffled stream's next examples. Changing it changes a run's rows.
 LOOKAHEAD = 256
+# Shuffling keeps up to this many examples of one image together, so that a row computes its tokens once.
+EXAMPLES_PER_IMAGE = 8
 
 
 @dataclass(frozen=True)
@@ -61,6 +63,8 @@ class Packing:
         count = len(examples)
         if self.repacks:
             order = np.random.default_rng([self.seed or 0, epoch]).permutation(examples.heads)
+            if self.shares and examples.tiles:
+                order = _by_image(examples, order, np.random.default_rng([self.seed or 0, epoch, 1]))
             return self._fill(examples, map(int, order), LOOKAHEAD)
         if self.packs or self.shares:
             return self._fill(examples, map(int, examples.heads), 1)
@@ -116,6 +120,15 @@ class Packing:
             edges.append(len(taken))
             tokens += self.capacity - free
         return Rows(np.array(taken), np.array(edges), tokens)
+
+
+def _by_image(examples: Examples, order: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    """`order` in small groups that each have one first image, or else one first user turn. The groups are shuffled."""
+    keys = examples.index["groups"][order, 0]
+    by_key = np.argsort(keys, kind="stable")
+    ranks = np.arange(len(order)) - np.searchsorted(keys[by_key], keys[by_key])
+    groups = np.cumsum(ranks % EXAMPLES_PER_IMAGE == 0) - 1
+    return order[by_key][np.argsort(rng.permutation(groups[-1] + 1)[groups], kind="stable")]
 
 
 class _Lookahead:

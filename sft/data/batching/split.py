@@ -10,6 +10,7 @@ import numpy as np
 
 from sft.config.schema import BatchKeys
 from sft.data.audit import Audit
+from sft.data.batching.images import ImageShapes, TileInput
 from sft.data.batching.packing import Packing, Rows
 from sft.data.batching.row_length import doubled_to_hold
 from sft.data.examples import Examples
@@ -36,6 +37,12 @@ class Split:
     """Reads its sources again, and yields each record as the user wrote it, after its `Examples.place`."""
     is_sample: bool = False
     """Whether it has only the first records of a stream."""
+    tile_input: TileInput | None = None
+    """What its batches hold for an image's tokens. `setup/images.py` gives it, once the model's files are there."""
+
+    @property
+    def image_shapes(self) -> ImageShapes:
+        return self.tile_input.shapes if self.tile_input else ()
 
     def members(self) -> dict[str, np.ndarray]:
         """The examples of each set by its name, or all under the empty name."""

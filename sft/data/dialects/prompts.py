@@ -1,11 +1,12 @@
 """Choosing the columns that hold a file's prompts, and reading a record by them."""
 
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from sft.data.dialects import pairs, records
 from sft.data.dialects.fields import RecordNotes, plain_key
+from sft.data.dialects.images import RecordImages
 from sft.data.dialects.prompt_template import PromptTemplate, read_template
 from sft.data.dialects.shapes import PAIRS, SYSTEM_COLUMNS, TURN_COLUMNS
 from sft.data.dialects.transcripts import unwrap_prompt
@@ -42,6 +43,8 @@ class PromptColumns:
     """Whether the prompt may be an object of messages and tools, as in OpenAI's preference data."""
     template: PromptTemplate | None = None
     generation_prompt: str = ""
+    image_columns: Sequence[str] = ()
+    """Those that may hold images, if the model takes any."""
 
     def __str__(self) -> str:
         others = [f"{name} as the {CONTEXT_ROLES[role]}" for name, role in self.context.items()]
@@ -57,14 +60,15 @@ class PromptColumns:
         return (self.prompt, *(self.template.columns[1:] if self.template else ()))
 
     def uses(self, key: str) -> bool:
-        return column_name(key) in self._asking or column_name(key) in self.context
+        return column_name(key) in (*self._asking, *self.context, *self.image_columns)
 
-    def read(self, record: Mapping[str, Any]) -> Conversation:
+    def read(self, record: Mapping[str, Any], images: RecordImages) -> Conversation:
         """The record's conversation, without the replies at its end."""
         used = [key for key in record if self.uses(key)]
         cells = {column_name(key): record[key] for key in used}
         if len(cells) < len(used):
             raise BadRow(f"two of the columns {', '.join(used)} differ only in case or spaces.")
+        cells, image_columns, given = images.take(cells, self._asking, RecordNotes())
         asked, standard = cells.get(self.prompt), {}
         if self.template:
             asked = [self.template.turn(dict(zip(self.template.columns, map(cells.get, self._asking), strict=True)))]
@@ -83,7 +87,7 @@ class PromptColumns:
             messages.pop()
         if all(message["role"] == "system" for message in messages):
             raise BadRow(f"{self.prompt} has no turn to reply to.")
-        return Conversation(messages, found.tools)
+        return images.place(Conversation(messages, found.tools), given if image_columns else None)
 
     def _asked(self, cell: Any) -> Any:
         """The prompt's cell. Replies at its end are taken off before they are checked, as they may be blanks."""
@@ -112,6 +116,7 @@ class PromptHeader:
     """What the model's template adds to ask for a reply."""
     key: str = "input_column"
     """The key that names the prompt's column, for messages."""
+    images: RecordImages = field(default_factory=RecordImages)
     keeps_cells = True
 
     def fits(self, cells: Sequence[Any]) -> bool:
@@ -157,7 +162,12 @@ class PromptHeader:
             taken |= set(template.columns)
         context = {name: role for name, role in roles.items() if name in columns and name not in taken}
         is_preference = not self.trained or pairs.reply_columns(self.trained) is not None
-        return PromptColumns(prompt, context, prompt == "input" and is_preference, template, self.generation_prompt)
+        may_hold_request, images = prompt == "input" and is_preference, self._image_columns(columns)
+        return PromptColumns(prompt, context, may_hold_request, template, self.generation_prompt, images)
+
+    def _image_columns(self, columns: Sequence[str]) -> list[str]:
+        found = self.images.columns(columns)
+        return found if found and self.images.processor() else []
 
     def _template(self, columns: Sequence[str]) -> PromptTemplate | None:
         """`input_column` fills a template that has one column, and takes the place of one that has more."""
@@ -180,6 +190,11 @@ class PromptHeader:
         if trained := [name for name in columns if self.trained.get(name) in PROMPT_ROLES]:
             return trained
         known = [name for name in columns if name in PROMPT_COLUMNS and name not in self.trained]
+        prompts = [name for name, role in self.trained.items() if role in (*PROMPT_ROLES, "template")]
+        # An image is the whole prompt if the run was trained so, or if nothing else can be.
+        is_image_alone = len(self.images.columns(prompts)) == len(prompts) if prompts else not known
+        if is_image_alone and (images := self._image_columns(columns)):
+            return images[:1]
         return [name for name in known if name != "input" or "instruction" not in known]
 
     def _context_roles(self, prompt: str) -> dict[str, str]:

@@ -13,6 +13,7 @@ from sft.data.dialects.tools import CALL_ID_KEYS, ToolCall, read_call, read_call
 from sft.data.dialects.values import as_content, as_flag, as_text, as_weight, is_empty
 from sft.errors import did_you_mean
 from sft.rendering.conversation import BadRow, Conversation, Message
+from sft.rendering.images import IMAGE_SLOT, IMAGES
 
 # OpenAI's and ShareGPT's names for the roles, and then those of other tools.
 ROLES = {
@@ -33,6 +34,7 @@ MASK_KEYS: dict[str, bool] = {
 # What a content part holds, by its `type` or, for Gemini and Bedrock, by its key.
 PARTS = {
     **dict.fromkeys(("text", "inputtext", "outputtext", "summarytext"), "text"),
+    **dict.fromkeys(("image", "imageurl", "inputimage", "inlinedata"), "image"),
     **dict.fromkeys(("thinking", "reasoning", "reasoningtext", "reasoningcontent"), "reasoning"),
     **dict.fromkeys(("tooluse", "toolcall", "functioncall"), "call"),
     **dict.fromkeys(("toolresult", "functionresponse", "functioncalloutput"), "result"),
@@ -54,6 +56,8 @@ class Turn:
     texts: list[str] = field(default_factory=list)
     reasoning: list[str] = field(default_factory=list)
     calls: list[ToolCall] = field(default_factory=list)
+    images: list[Any] = field(default_factory=list)
+    """For each `IMAGE_SLOT` in the texts: the image as it was given, or None if a column has it."""
     answered_call: dict[str, Any] = field(default_factory=dict)
     """For a tool's result: the `tool_call_id` and `name` that it gives."""
     weight: float | None = None
@@ -67,6 +71,8 @@ class Turn:
             nearest = did_you_mean(str(self.role).strip().lower(), ROLES)
             raise BadRow(f"unknown role {self.role!r}.{nearest} Use system, user, assistant or tool.")
         message: Message = {"role": self.role, "content": "".join(self.texts)}
+        if self.images:
+            message[IMAGES] = self.images
         if self.calls:
             if self.role != "assistant":
                 raise BadRow("only an assistant makes tool calls.")
@@ -159,6 +165,7 @@ def _append(turns: list[Turn], turn: Turn) -> None:
     last.texts += turn.texts
     last.reasoning += turn.reasoning
     last.calls += turn.calls
+    last.images += turn.images
 
 
 def _turns(given: Any, tools: list[Any], notes: RecordNotes) -> list[Turn]:
@@ -181,6 +188,7 @@ def _turns(given: Any, tools: list[Any], notes: RecordNotes) -> list[Turn]:
             raise BadRow(f"no role among the keys {fields.keys}.")
         else:
             turns = _turns_with_role(role, fields)
+            _read_images(turns[-1], fields)
             _read_channel(turns[-1], fields)
             if kind not in (None, "message", role):
                 notes.unused.add(("turn", "type"))
@@ -214,13 +222,21 @@ def _turns_with_role(role: Any, fields: Fields) -> list[Turn]:
             given = inner.take("type") or next((key for key in PARTS if inner.has(key)), inner.keys)
             if (kind := PARTS.get(plain_key(given))) is None:
                 raise BadRow(
-                    f"a content part of type {given} cannot be trained on; only text, reasoning and tools can."
+                    f"a content part of type {given} cannot be trained on; only text, images, reasoning and tools can."
                 )
             _add_part(turns, kind, inner)
     if turn.reasoning and turn.role != "assistant":
         raise BadRow("only an assistant's turn has reasoning.")
     holds_only_results = len(turns) > 1 and not (turn.texts or turn.calls)
     return turns[:-1] if holds_only_results else turns
+
+
+def _read_images(turn: Turn, fields: Fields) -> None:
+    """A turn's own list of images, as Ollama takes it. Those that its text has no place for come first."""
+    if is_empty(given := fields.take(IMAGES)):
+        return
+    turn.images = (given if isinstance(given, list) else [given]) + turn.images
+    turn.texts.insert(0, IMAGE_SLOT * (len(turn.images) - "".join(turn.texts).count(IMAGE_SLOT)))
 
 
 def _read_channel(turn: Turn, fields: Fields) -> None:
@@ -251,6 +267,11 @@ def _add_part(turns: list[Turn], kind: str, part: Fields) -> None:
             raise BadRow(f"a text part has no text among the keys {part.keys}.")
         texts = turn.reasoning if part.take("thought") else turn.texts
         texts.append(as_text(nested, "text"))
+    elif kind == "image":
+        source = part.take("url", "path", "base64", "bytes", "source") if is_empty(nested) else nested
+        turn.images.append(None if is_empty(source) else source)
+        turn.texts.append(IMAGE_SLOT)
+        part.take("detail")
     elif kind == "reasoning":
         turn.reasoning.append(_text(nested or part.take("text", "content") or part.take("summary"), part.notes))
     elif kind == "call":

@@ -68,6 +68,12 @@ def from_arrow(records: Iterable[dict[str, Any]], features: dict[str, Any]) -> I
         yield record
 
 
+def stored_records(dataset: Any) -> Iterator[dict[str, Any]]:
+    """The records of a `datasets.Dataset`, with nothing decoded."""
+    for batch in dataset.with_format("arrow").iter(256):
+        yield from batch.to_pylist()
+
+
 def from_pandas(value: Any, in_array: bool = False) -> Any:
     """pandas reads Arrow's lists as arrays, and the objects in them have the nulls that Arrow added."""
     if isinstance(value, np.ndarray | list):

@@ -1,6 +1,7 @@
 """Choosing the files that a path, a folder or a glob gives to `train_file`, `eval_file` or `input_file`."""
 
 import glob
+from collections import Counter
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -58,7 +59,10 @@ def _choose(
     if config.train_file == config.eval_file:
         # Each key reads its own split of one folder. The remark for train_file names what neither reads.
         left_out = [] if key == "eval_file" else [file for file in left_out if split_of.get(file) != "eval"]
-    if not left_out:
+    images = Counter(split_of[file] for file in left_out if splits.is_image(file) and file in split_of)
+    left_out = [file for file in left_out if not splits.is_image(file)]  # A data file may name the others.
+    if not (left_out or images):
         return used, None
     names = [f"{file.name} ({split_of[file]} split)" if split_of.get(file) else file.name for file in left_out]
+    names += [f"{count:,} images ({split or 'no'} split)" for split, count in images.items()]
     return used, f"{key}={pattern}: hidden, not data, or of another split, so left out: {', '.join(names)}."

@@ -13,7 +13,7 @@ from sft.data.files import arrow
 from sft.data.files.cells import SheetCell
 from sft.data.files.discover import find_files
 from sft.data.files.reading import Note
-from sft.data.files.sources import Source, check_is_records, file_source, frame_records
+from sft.data.files.sources import Source, check_is_records, file_sources, frame_records
 from sft.errors import UserError
 
 BATCH_ROWS = 1024
@@ -35,13 +35,13 @@ def open_inputs(key: str, data: Any, config: DataKeys, note: Note) -> list[Input
     is_listed = isinstance(data, list | tuple) or (isinstance(data, Mapping) and _are_shares(data.values()))
     if not (is_listed and data and all(isinstance(item, str | os.PathLike) for item in data)):
         return [_object_input(key, data)]
-    paths = []
+    sources = []
     for pattern in data:
         found, remark = find_files("input_file", os.fspath(pattern), config)
-        paths += found
+        sources += file_sources(os.fspath(pattern), found, config.data_encoding)
         if remark:
             note(remark, remark)
-    return [as_input(file_source(path, config.data_encoding)) for path in paths]
+    return list(map(as_input, sources))
 
 
 def _are_shares(values: Iterable[Any]) -> bool:
@@ -68,7 +68,7 @@ def _table_cell(cell: Any) -> Any:
 def _object_input(name: str, data: Any) -> Input:
     check_is_records(name, data)
     if hasattr(data, "column_names"):
-        source = Source(name, lambda header, note: enumerate(_dataset_records(data), 1))
+        source = Source(name, lambda header, note: enumerate(arrow.stored_records(data), 1))
         types = arrow.column_types(data.features.arrow_schema) if data.features else {}
         return Input(source, arrow.without_nulls, lambda: types)
     if hasattr(data, "iterrows"):
@@ -77,11 +77,6 @@ def _object_input(name: str, data: Any) -> Input:
         return Input(Source(name, lambda header, note: enumerate(_frame_records(data), 1)))
     records = list(data) if isinstance(data, Iterator) else data
     return Input(Source(name, lambda header, note: enumerate(map(_python_record, records), 1)))
-
-
-def _dataset_records(dataset: Any) -> Iterator[dict[str, Any]]:
-    for batch in dataset.with_format("arrow").iter(BATCH_ROWS):
-        yield from batch.to_pylist()
 
 
 def _frame_records(frame: Any) -> Iterator[Any]:

@@ -81,7 +81,17 @@ def find_sources(key: str, pattern: str, config: DataKeys) -> tuple[list[Source]
         files, remark = find_in_bucket(key, str(bucket_url(key, pattern)), config)
         return [remote_source(file, config.data_encoding) for file in files], remark
     paths, remark = find_files(key, pattern, config)
-    return [file_source(path, config.data_encoding) for path in paths], remark
+    return file_sources(pattern, paths, config.data_encoding), remark
+
+
+def file_sources(pattern: str, paths: list[Path], encoding: str | None) -> list[Source]:
+    """A source for each file that `pattern` gave, or one for all if they are images. A subfolder names a class."""
+    if not splits.is_image(paths[0]):
+        return [file_source(path, encoding) for path in paths]
+    root, parents = Path(pattern).expanduser(), {path.parent for path in paths}
+    has_classes = len(parents) > 1 or (root.is_dir() and root not in parents)
+    records = [{"image": str(path)} | ({"label": path.parent.name} if has_classes else {}) for path in paths]
+    return [object_source(pattern, records)]
 
 
 def hub_sources(config: DataKeys, split: str, token: str | None) -> list[Source]:
@@ -132,7 +142,10 @@ def frame_records(frame: Any) -> Iterable[dict[Any, Any]]:
 
 def _object_records(data: Any) -> Iterable[Any]:
     if hasattr(data, "column_names"):
-        return arrow.from_arrow(data.with_format(None), data.features.to_dict() if data.features else {})
+        features = data.features.to_dict() if data.features else {}
+        # Left to itself, `datasets` would open each image, and fetch those that are addresses.
+        rows = arrow.stored_records(data) if "'_type': 'Image'" in repr(features) else data.with_format(None)
+        return arrow.from_arrow(rows, features)
     return frame_records(data) if hasattr(data, "iterrows") else data
 
 

@@ -11,6 +11,7 @@ from sft.data.batching import trie
 from sft.data.examples import WeightedTokens
 from sft.data.lengths.limits import Limits
 from sft.rendering.conversation import BadRow
+from sft.rendering.images import FIRST_TILE_ID
 
 
 class Kept(NamedTuple):
@@ -42,7 +43,11 @@ def fit_sequences(pieces: Sequence[WeightedTokens], limits: Limits, audit: Audit
         audit.longest = max(audit.longest, len(piece.ids))
         lost += int(piece.mask[limit:].sum())
         if piece.mask[:limit].any():
-            kept.append(Kept(piece.ids[:limit], piece.weights[:limit], len(piece.ids), is_branch=piece.is_branch))
+            end = limit
+            if len(piece.ids) > limit and piece.ids.max() >= FIRST_TILE_ID:
+                # No token of an image is supervised, so this leaves each one whole or out.
+                end = needed_length(WeightedTokens(piece.ids[:limit], piece.weights[:limit]))
+            kept.append(Kept(piece.ids[:end], piece.weights[:end], len(piece.ids), is_branch=piece.is_branch))
     audit.supervised_tokens_cut += lost
     if not kept:
         audit.note("cut_to_nothing" if lost else "unsupervised", where)

@@ -4,6 +4,7 @@ import io
 import logging
 import time
 from collections.abc import Sequence
+from dataclasses import replace
 
 from sft.config.compression import plain_name
 from sft.data.files.sources import Source
@@ -27,9 +28,10 @@ def suggest_streaming(sources: Sequence[Source], header: Header, tokenization: T
         return
     sample = take_sample(sources, [range(len(sources))], header)
     started = time.perf_counter()
-    tokenization.write(sample.sources, io.BytesIO())
+    # An image's path is relative to its data file.
+    tokenization.write([replace(x, path=y.path) for x, y in zip(sample.sources, sources, strict=True)], io.BytesIO())
     seconds = (time.perf_counter() - started) * size / max(sample.size, 1)
-    if seconds > LONG_SECONDS:
+    if seconds > LONG_SECONDS and not tokenization.has_read_images:
         log.warning(
             "Tokenizing the training data takes about %.0f minutes, unless its tokens are cached. With streaming=true "
             "and steps, training starts at once.",

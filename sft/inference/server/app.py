@@ -23,7 +23,7 @@ from sft.inference.server.asking import ApiError, Asked, Body
 from sft.inference.server.worker import Worker
 from sft.setup.compilation import compilation_cache
 
-MOST_BODY_BYTES = 4 * 2**20
+MOST_BODY_BYTES, MOST_BODY_BYTES_WITH_IMAGES = 4 * 2**20, 32 * 2**20
 # Replies that may wait, beyond those that the largest batch holds.
 MOST_WAITING = 128
 # After a signal, the answers under way get this long to finish.
@@ -42,6 +42,7 @@ class Service:
         self.name = Path(folder).name if is_folder else self._given_name
         self._created, self._next_number = int(time.time()), 0
         self._free_places = model.engine.most_slots + MOST_WAITING
+        self._most_bytes = MOST_BODY_BYTES_WITH_IMAGES if model.takes_images else MOST_BODY_BYTES
         self._watchers: set[asyncio.Task[None]] = set()
 
     def app(self) -> FastAPI:
@@ -83,7 +84,7 @@ class Service:
             raise ApiError(404, message, "model", "model_not_found")
 
     async def _chat_completion(self, request: Request) -> Response:
-        body = Body.read(await _read_body(request))
+        body = Body.read(await _read_body(request, self._most_bytes))
         self._check_name(body.model or self.name)
         count = body.n or 1
         if count > self._free_places:
@@ -127,14 +128,14 @@ def serve(model: LoadedModel, address: Address, listener: socket.socket) -> None
     create_server(service).run([listener])
 
 
-async def _read_body(request: Request) -> bytes:
-    too_large = ApiError(413, f"The body is over the limit of {MOST_BODY_BYTES:,} bytes.", code="request_too_large")
-    if int(request.headers.get("content-length", 0)) > MOST_BODY_BYTES:
+async def _read_body(request: Request, most_bytes: int) -> bytes:
+    too_large = ApiError(413, f"The body is over the limit of {most_bytes:,} bytes.", code="request_too_large")
+    if int(request.headers.get("content-length", 0)) > most_bytes:
         raise too_large
     content = bytearray()
     async for chunk in request.stream():
         content += chunk
-        if len(content) > MOST_BODY_BYTES:
+        if len(content) > most_bytes:
             raise too_large
     return bytes(content)
 

@@ -108,7 +108,8 @@ class Asked:
     @classmethod
     def of(cls, model: LoadedModel, body: Body) -> "Asked":
         try:
-            prompt = model.encode(body.messages, tools=None if body.tool_choice == "none" else body.tools)
+            offered = None if body.tool_choice == "none" else body.tools
+            prompt = model.encode(body.messages, tools=offered, reads_files=False)
         except UserError as error:
             raise ApiError(400, str(error).removeprefix("prompt: "), "messages") from error
         opening = _forced_opening(model, body, prompt.tools or [])

@@ -1,10 +1,26 @@
 """Hugging Face architectures, each read into a `ModelSpec`."""
 
+from dataclasses import replace
 from typing import Any
 
 from sft.errors import UserError
 from sft.hf.quantized import check_method
-from sft.models.families import deepseek, gemma, gemma4, gpt_oss, granite, llama, mistral, olmo, phi, qwen, qwen3_5
+from sft.models.families import (
+    deepseek,
+    gemma,
+    gemma3_vision,
+    gemma4,
+    gpt_oss,
+    granite,
+    idefics3_vision,
+    llama,
+    mistral,
+    olmo,
+    phi,
+    qwen,
+    qwen3_5,
+    qwen3_5_vision,
+)
 from sft.models.families.common import Family, HfConfig
 from sft.models.spec import ModelSpec
 
@@ -33,7 +49,10 @@ FAMILIES: dict[str, Family] = {
 }
 # Each multimodal model_type, and that of its text model if `text_config` does not say.
 WRAPPERS = {name: f"{name}_text" for name in ("gemma3", "gemma4", "gemma4_unified", "qwen3_5", "qwen3_5_moe")}
-WRAPPERS["mistral3"] = "mistral"
+WRAPPERS |= {"mistral3": "mistral", "idefics3": "llama"}
+# Those that take images, and what reads each one's vision tower from its config. See also `hf.processors.PROCESSORS`.
+TOWERS = {"gemma3": gemma3_vision.tower, "idefics3": idefics3_vision.tower}
+TOWERS |= dict.fromkeys(("qwen3_5", "qwen3_5_moe"), qwen3_5_vision.tower)
 # The classes in transformers of the wrapped text models that MaxText's checkpoints hold by themselves.
 TEXT_CLASSES = {"gemma3_text": ["Gemma3ForCausalLM"], "llama": ["LlamaForCausalLM"], "mistral": ["MistralForCausalLM"]}
 # With these keys transformers adds noise in training only, so they do not change what a model computes.
@@ -68,4 +87,6 @@ def read_architecture(hf_config: dict[str, Any], where: str) -> tuple[Family, Mo
     if family not in (gemma4.GEMMA4, gemma4.GEMMA4_UNIFIED):
         config.refuse_unless("use_bidirectional_attention", False)
         config.refuse_unless("per_layer_config", {})
+    if hf_config.get("model_type") == "idefics3":
+        family = replace(family, text_module="text_model", ollama_imports=False)
     return family, family.spec_from_hf(config)

@@ -16,6 +16,7 @@ from sft.models.mlp import ACTIVATIONS
 ROPE_SCALINGS = {"linear": spec.LinearScaling, "llama3": spec.Llama3Scaling, "yarn": spec.YarnScaling}
 ROPE_SCALINGS |= {"proportional": spec.ProportionalScaling, "longrope": spec.LongRopeScaling}
 VISION_TENSORS = r"(^|\.)((vision|audio)_tower|multi_modal_projector|visual|vision_embedder|embed_(vision|audio))\."
+VISION_TENSORS += r"|^model\.(vision_model|connector)\."
 USUAL_DEFAULTS = {"hidden_act": "silu", "rms_norm_eps": 1e-6, "rope_theta": 1e4, "tie_word_embeddings": False}
 # For the families to which transformers can add a balancing loss.
 ROUTER_DEFAULTS = {"router_aux_loss_coef": 0.001}
@@ -191,6 +192,8 @@ class Family:
     """Whether `ollama create` makes a working model of its Hugging Face folder. Any family's GGUF file works."""
     vllm_refuses: tuple[str, ...] = ()
     """The precisions in which vLLM does not run it."""
+    text_module: str = "language_model"
+    """What a multimodal model in transformers calls it."""
 
     def as_stored(self, names: Iterable[str]) -> "Family":
         """The family with the table that suits a checkpoint of these tensors."""

@@ -42,7 +42,7 @@ def gemma3(config: HfConfig) -> ModelSpec:
     global_config = config.changed(rope_parameters=by_kind.get("full_attention"))
     windows = config.windows(slides=lambda layer: (layer + 1) % config["sliding_window_pattern"] != 0)
     layers = ((local_config if w else global_config).attention(window=w, qk_norm=_norm(config)) for w in windows)
-    return _model(config, layers)
+    return replace(_model(config, layers), two_way_images=True)
 
 
 def _norm(config: HfConfig) -> NormSpec:

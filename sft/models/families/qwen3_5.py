@@ -48,11 +48,12 @@ def qwen3_5_moe(config: HfConfig) -> ModelSpec:
 
 
 def _model(config: HfConfig, mlp: MlpSpec | MoeSpec) -> ModelSpec:
-    """The `mrope_` keys change nothing for text, whose three positions are equal."""
     config.refuse_unless("hidden_act", "silu")
     config.refuse_unless("attn_output_gate", True)
     norm = NormSpec(config["rms_norm_eps"], offset=1.0)
     full = replace(config, has_partial_rotary=True).attention(qk_norm=norm, gated=True)
+    sections = config.rope_keys().get("mrope_section") or (11, 11, 10)
+    full = replace(full, rope=replace(full.rope, sections=tuple(sections)))
     linear = DeltaNetMixer(
         heads=config["linear_num_value_heads"],
         key_heads=config["linear_num_key_heads"],

@@ -19,12 +19,15 @@ class TokenPositions(NamedTuple):
     """Each token's index in its packed sequence, its position in its example, and its segment id (0 is padding)."""
 
     order: Int[Array, "batch length"]
+    """Tokens that attend to each other both ways, as those of an image may, all have the index of the first."""
     position: Int[Array, "batch length"]
     segment: Int[Array, "batch length"]
     subtree_end: Int[Array, "batch length"] | None = None
     """If the sequence is a prefix trie in depth-first order: the index after this token's last descendant."""
     copies: Int[Array, "batch length"] | None = None
     """In a trie: how many examples share this token. The mask does not depend on it."""
+    rope_offsets: Int[Array, "batch length 3"] | None = None
+    """For M-RoPE: see `tower.ImageInputs`. The mask does not depend on it."""
 
     def examples_per_token(self) -> Array:
         return jnp.int32(self.segment != 0) if self.copies is None else self.copies
@@ -36,7 +39,8 @@ class TokenPositions(NamedTuple):
 def attention_mask(q_positions: TokenPositions, kv_positions: TokenPositions, window: int | None) -> Array:
     """True where a query attends to a key: itself, or an earlier token of its example within the sliding window.
 
-    In a trie, the earlier tokens are its ancestors. The two sets of positions broadcast against each other.
+    In a trie, the earlier tokens are its ancestors. Tokens of equal order see each other, whatever the window. The two
+    sets of positions broadcast against each other.
     """
     mask = (
         (q_positions.order >= kv_positions.order)
@@ -45,7 +49,9 @@ def attention_mask(q_positions: TokenPositions, kv_positions: TokenPositions, wi
     )
     if kv_positions.subtree_end is not None:
         mask &= q_positions.order < kv_positions.subtree_end
-    return mask if window is None else mask & (q_positions.position - kv_positions.position < window)
+    if window is None:
+        return mask
+    return mask & ((q_positions.position - kv_positions.position < window) | (q_positions.order == kv_positions.order))
 
 
 def block_mask(
@@ -63,7 +69,11 @@ def block_mask(
     needed = (k_min.order <= q_max.order) & (k_min.segment <= q_max.segment) & (k_max.segment >= q_min.segment)
     if k_max.subtree_end is not None:
         needed &= q_min.order < k_max.subtree_end
-    return needed if window is None else needed & (q_min.position - k_max.position < window)
+    return (
+        needed
+        if window is None
+        else needed & ((q_min.position - k_max.position < window) | (q_min.order <= k_max.order))
+    )
 
 
 def true_indices(flags: Array) -> tuple[Array, Array]:

@@ -69,7 +69,8 @@ class AttentionMixer(AttentionSpec, Mixer):
         return Attention(hidden_size, self, kernel)
 
     def context(self, token_positions: TokenPositions, lengths: Any) -> AttentionContext:
-        return AttentionContext(token_positions, rope.rotation(self.rope, self.rotary_dim, token_positions, lengths))
+        rotation = rope.rotation(self.rope, self.rotary_dim, token_positions, lengths)
+        return AttentionContext(token_positions._replace(rope_offsets=None), rotation)
 
     def empty_cache(self, batch: int, capacity: int, dtype: Any) -> Any:
         sizes = () if self.reuses_kv_from else (self.head_dim, self.value_dim)

@@ -14,6 +14,7 @@ from sft.data.batching.split import Split
 from sft.models.decoder import RESIDUAL_AXES, Decoder, Forward
 from sft.models.kernels.loss import chunk_size, token_log_probs
 from sft.models.kernels.matmul import uses_blas
+from sft.models.tower import ImageInputs
 from sft.sharding import Layout, constrain
 
 # The one sum that is not a scalar: the layers' `ExpertLoad`. It becomes the moe/* metrics.
@@ -43,6 +44,7 @@ class Model(Protocol):
         subtree_ends: Any = None,
         copies: Any = None,
         needed: Any = None,
+        images: Any = None,
     ) -> Forward: ...
 
 
@@ -52,7 +54,8 @@ def predict(model: Model | Decoder, batch: Tokens) -> Forward:
     if batch.sources is not None:
         needed = jax.vmap(lambda row, sources: jnp.zeros_like(row).at[sources].max(row))(needed, batch.sources)
     inputs = batch.ids, batch.positions, batch.segment_ids, batch.subtree_ends
-    result = model.forward(*inputs, copies=batch.copies, needed=needed)
+    images = ImageInputs(**batch.images) if batch.images else None
+    result = model.forward(*inputs, copies=batch.copies, needed=needed, images=images)
     if batch.sources is None:
         return result
     hidden = jnp.take_along_axis(result.hidden, batch.sources[..., None], axis=1, mode="promise_in_bounds")

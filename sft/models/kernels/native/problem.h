@@ -33,7 +33,8 @@ struct Bounds {
   // False only if none of these queries attends to a key within the given bounds: the rule of block_mask in mask.py.
   bool MaySee(const Token& key_low, const Token& key_high, int32_t window) const {
     return key_low.order <= high.order && low.order < key_high.subtree_end && key_low.segment <= high.segment &&
-           key_high.segment >= low.segment && int64_t{low.position} - key_high.position < window;
+           key_high.segment >= low.segment &&
+           (int64_t{low.position} - key_high.position < window || low.order <= key_high.order);
   }
 };
 

@@ -105,7 +105,7 @@ class Worker {
     const Token& key = p_.keys[row_ * p_.kv_length + chunk_[j]];
     Ints order = Load<Ints>(order_ + lane), distance = Load<Ints>(position_ + lane) - key.position;
     return (order >= key.order) & (order < key.subtree_end) & (Load<Ints>(segment_ + lane) == key.segment) &
-           (distance < p_.window);
+           ((distance < p_.window) | (order == key.order));
   }
 
   TARGET Floats Capped(Floats score) const {
