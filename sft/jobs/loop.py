@@ -18,6 +18,7 @@ from sft.adapters.loop import SftTrainer
 from sft.adapters.model import TunixMaxTextAdapter
 from sft.config.schema import Config
 from sft.data.batching.batches import Batch, eval_batches, lengths_in
+from sft.data.batching.joining import Joining
 from sft.data.batching.split import Split
 from sft.data.prepare import Data
 from sft.errors import Diverged, Interrupted, RunFailed, UserError
@@ -34,6 +35,7 @@ from sft.metrics.sinks import ConsoleSink, Guarded, JsonlSink, Line, Sink, Tenso
 from sft.models.decoder import Decoder
 from sft.models.flops import FlopCount
 from sft.process import StopSignal
+from sft.setup.joining import eval_joining
 from sft.setup.remat_choice import remat_policy_at
 from sft.setup.reuse import eval_step_key, train_step_key
 from sft.setup.run_spec import RunSpec
@@ -78,7 +80,7 @@ def fit(
         place = placer(layout, spec.objective.inputs, prepared["train"])
         start = Start(first_step, checkpoints.source_state(folder.checkpoints, first_step), decoder, place)
         with clock.part("compile"):
-            steps = _compile(spec, model, optimizer, schedule, lengths, data.eval)
+            steps = _compile(spec, model, optimizer, schedule, lengths, source.joining, data.eval)
 
         with StopSignal() as signal, _open_logger(spec, data, source, folder, first_step, display, scorer) as logger:
             add_scores = _scoring(spec, model, scorer, last_step)
@@ -188,14 +190,15 @@ def _compile(
     optimizer: nnx.Optimizer,
     schedule: optax.Schedule,
     lengths: list[int],
+    joining: Joining | None,
     eval: Split | None,
 ) -> Steps:
     assert spec.train_shape
     log.info("Compiling.")
     # A ready-made optimizer has a learning rate of its own, which cannot be logged.
     logged = schedule if spec.job.own_optimizer is None or callable(spec.job.own_optimizer) else None
-    remat_policies = {length: remat_policy_at(spec, length) for length in lengths}
-    layout, shape = spec.train_layout, spec.train_shape
+    remat_policies = {joining.length if joining else length: remat_policy_at(spec, length) for length in lengths}
+    layout, shape = spec.train_layout, spec.train_shape.joined(joining)
     key = train_step_key(spec.config), spec.options, shape, spec.offloads_optimizer
     # The user's own optimizer has the schedule compiled into it.
     programs = None if callable(spec.job.own_optimizer) else spec.reuse.get("train step", key, dict)
@@ -207,8 +210,9 @@ def _compile(
 
 def _eval_step(spec: RunSpec, model: TunixMaxTextAdapter, split: Split | None) -> EvalStep | None:
     if split and spec.eval_shape and not spec.config.samples:
-        lengths = lengths_in(eval_batches(split, spec.eval_shape.rows, spec.config.eval_steps), split)
-        shape = spec.eval_shape._replace(shares=split.packing.shares)
+        joining, batches = eval_joining(spec, split), eval_batches(split, spec.eval_shape.rows, spec.config.eval_steps)
+        lengths = [joining.length] if joining else lengths_in(batches, split)
+        shape = spec.eval_shape._replace(shares=split.packing.shares).joined(joining)
         programs = spec.reuse.get("eval step", (eval_step_key(spec.config), spec.options, shape), dict)
         return EvalStep(model, spec.objective, spec.eval_layout, shape, lengths, programs)
 
@@ -224,7 +228,7 @@ def _checkpoints_at_once(config: Config, steps_left: int) -> int:
 
 def _eval_feed(spec: RunSpec, split: Split | None, prepared: Prepared) -> grain.MapDataset[Batch] | None:
     if split and spec.eval_shape and not spec.config.samples:
-        batches = eval_batches(split, spec.eval_shape.rows, spec.config.eval_steps)
+        batches = eval_batches(split, spec.eval_shape.rows, spec.config.eval_steps, eval_joining(spec, split))
         return batches.map(placer(spec.eval_layout, spec.objective.inputs, prepared))
 
 

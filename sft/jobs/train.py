@@ -29,6 +29,7 @@ from sft.setup import identity, memory, resume, tuning
 from sft.setup.batch_size import with_chosen_batch
 from sft.setup.compilation import compilation_cache
 from sft.setup.images import store_features, with_tile_inputs
+from sft.setup.joining import train_joining
 from sft.setup.lengths import with_room_for_stream
 from sft.setup.load import check_checkpoint
 from sft.setup.memory_advice import as_keys
@@ -172,7 +173,9 @@ def _plan_attempt(spec: RunSpec, data: Data, objects: Objects, run: StoredRun, m
     elif spec.config.samples:
         source = SampledBatches(spec, data, objects)
     else:
-        source = FixedBatches(train_batches(epochs, spec.config, len(spec.devices), short_batches), data.train)
+        joining = train_joining(spec, data.train)
+        batches = train_batches(epochs, spec.config, len(spec.devices), short_batches, joining)
+        source = FixedBatches(batches, data.train, joining)
     _describe_updates(spec, data, source.steps)
 
     settings = identity.stored_settings(spec)

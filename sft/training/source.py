@@ -9,6 +9,7 @@ from typing import Any
 import grain
 
 from sft.data.batching.batches import Batch, lengths_in
+from sft.data.batching.joining import Joining
 from sft.data.batching.split import Split
 from sft.models.decoder import Decoder
 from sft.training.objectives.base import Model
@@ -35,6 +36,8 @@ class BatchSource(abc.ABC):
     """The run's last step. A source that has no length of its own takes the key `steps`."""
     samples = False
     """Whether it makes a batch with the newest weights. The loop then waits for them, and times it as `sampling`."""
+    joining: Joining | None = None
+    """How its batches' rows are joined. `row_lengths` are those from before."""
 
     def before_restoring(self, model: Model) -> None:  # noqa: B027 (optional)
         """Called first, while the model has the weights of step 0."""
@@ -63,8 +66,8 @@ class BatchSource(abc.ABC):
 class FixedBatches(BatchSource):
     """Batches that follow from their step's number alone, and so have no state."""
 
-    def __init__(self, dataset: grain.MapDataset[Batch], split: Split) -> None:
-        self.dataset, self._split, self.steps = dataset, split, len(dataset)
+    def __init__(self, dataset: grain.MapDataset[Batch], split: Split, joining: Joining | None = None) -> None:
+        self.dataset, self._split, self.steps, self.joining = dataset, split, len(dataset), joining
 
     def batches(self, start: Start) -> Generator[Batch]:
         if start.step < self.steps:

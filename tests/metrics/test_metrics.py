@@ -29,6 +29,7 @@ from sft.metrics.clock import StepClock, Timed
 from sft.metrics.logger import BufferedLogger, Counts
 from sft.metrics.sinks import Sink, WandbSink
 from sft.models.flops import FlopCount
+from sft.models.kernels import blas
 from sft.models.mixers.attention import AttentionMixer
 from sft.training.callbacks import Evaluation
 from sft.training.feed import TrainFeed
@@ -155,9 +156,10 @@ def test_no_duration_or_count_breaks_the_logger(seconds, tokens, loss):
 
 
 @pytest.mark.parametrize("lora", [False, True])
-def test_the_flop_count_agrees_with_xla(tmp_path, use_devices, lora):
+def test_the_flop_count_agrees_with_xla(tmp_path, use_devices, monkeypatch, lora):
     """XLA counts a loop's body once, so this is one layer, one attention tile and one chunk of the loss."""
     use_devices(1)
+    monkeypatch.setattr(blas, "is_faster", lambda *_: False)  # XLA cannot count inside a library.
     shape = {"hidden_size": 512, "intermediate_size": 1024, "num_hidden_layers": 1, "vocab_size": 2048}
     (tmp_path / "config.json").write_text(json.dumps(tiny.SHAPE | shape | {"model_type": "llama"}))
     keys = {

@@ -1,6 +1,7 @@
 """A row that is laid out as a trie gives the numbers of its examples computed apart."""
 
 import functools
+from os.path import commonprefix
 
 import jax
 import numpy as np
@@ -12,10 +13,12 @@ from hypothesis import strategies as st
 
 import sft
 from sft.adapters import TunixMaxTextAdapter
+from sft.data.batching import joining
 from sft.data.batching.batches import eval_batches
 from sft.data.batching.packing import Packing
 from sft.data.batching.split import Split
 from sft.models.kernels import attention
+from sft.training import steps
 from sft.training.objectives.cross_entropy import CrossEntropy
 from tests import reference, tiny
 from tests.data.test_branches import split_by_turn, thinking_conversation
@@ -90,6 +93,39 @@ def keys(keys, tmp_path):
         "eval_file": under_one_system_prompt("e.jsonl", 7),
     }
     return keys | files | {"packing": True, "enable_data_shuffling": True, "max_target_length": 256}
+
+
+@pytest.mark.parametrize("devices", [1, pytest.param(2, marks=pytest.mark.exhaustive)])
+def test_a_devices_rows_compute_their_common_prefix_once(finetune, keys, monkeypatch, devices):
+    monkeypatch.setattr(joining, "LENGTH_MULTIPLE", 1)
+    shapes, call = set(), steps.EvalStep.__call__
+    monkeypatch.setattr(steps.EvalStep, "__call__", lambda step, x: shapes.add(x.ids.shape[:2]) or call(step, x))
+    batch = {"per_device_batch_size": 8 // devices, "gradient_accumulation_steps": 3, "max_target_length": 96}
+    run = finetune(devices, steps=None, num_epoch=1, eval_per_device_batch_size=4, **batch)
+    reference.assert_matches(run, reference.full(keys["model"], keys["train_file"], keys["eval_file"], (24,)))
+    ids = [row[0].tolist() for row in reference.encode(keys["train_file"])]
+    distinct, system = len({tuple(x[:end]) for x in ids for end in range(1, len(x) + 1)}), len(commonprefix(ids))
+    assert shapes == {(1, devices)} and run.metrics[1]["perf/computed_tokens"] < distinct + 3 * devices * (system + 9)
+
+
+@given(pairs=tries(), rows=st.integers(2, 4), batch_rows=st.integers(1, 2), limit=st.integers(-1, 2))
+def test_joined_rows_hold_the_same_targets(pairs, rows, batch_rows, limit):
+    prefixed = [([7] * 8 + ids, [0] * 8 + weights) for ids, weights in pairs]
+    split = Split("eval", tiny.as_examples(prefixed), Packing(8 + LENGTH // ROWS, shares=True))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(joining, "LENGTH_MULTIPLE", 1)
+        joined = joining.Joining.of(rows, split.packing.capacity, split.prefix_of_all)
+
+    def targets(batches):
+        return [
+            (n, x.tokens.targets.ravel()[at].tolist())
+            for x in batches
+            for n, at in zip(x.examples, x.target_places, strict=True)
+        ]
+
+    assert joined and targets(eval_batches(split, batch_rows, limit, joined)) == targets(
+        eval_batches(split, batch_rows, limit)
+    )
 
 
 def test_an_accumulated_update_on_a_sharded_sequence_matches_pytorch_and_counts_its_work(finetune, keys, logs):

@@ -14,6 +14,7 @@ from sft.config.schema import BatchKeys
 from sft.data.batching import trie
 from sft.data.batching.epochs import Epochs
 from sft.data.batching.images import ImageShapes, image_arrays, without_tiles
+from sft.data.batching.joining import Joining
 from sft.data.batching.row_length import doubled_to_hold
 from sft.data.batching.split import Split
 
@@ -81,6 +82,9 @@ class BatchShape(NamedTuple):
     shares: bool = False
     """Whether the rows are tries."""
     images: ImageShapes = ()
+
+    def joined(self, joining: Joining | None) -> "BatchShape":
+        return self._replace(rows=math.ceil(self.rows / joining.rows), length=joining.length) if joining else self
 
 
 class Work(NamedTuple):
@@ -167,7 +171,7 @@ class UpdateSizes:
 
 
 def train_batches(
-    epochs: Epochs, config: BatchKeys, devices: int, short: Sequence[Sequence[int]] = ()
+    epochs: Epochs, config: BatchKeys, devices: int, short: Sequence[Sequence[int]] = (), joining: Joining | None = None
 ) -> grain.MapDataset[Batch]:
     """One batch for each update of the run. Smaller ones are filled with empty rows, so that all have as many."""
     sizes, microbatches = UpdateSizes.of(config, devices, short), config.gradient_accumulation_steps
@@ -175,21 +179,22 @@ def train_batches(
 
     def batch(update: int) -> Batch:
         taken = range(sizes.rows_before(update), min(sizes.rows_before(update + 1), total))
-        return assemble(epochs.split, [epochs[i] for i in taken], microbatches, sizes.full // microbatches)
+        return assemble(epochs.split, [epochs[i] for i in taken], microbatches, sizes.full // microbatches, joining)
 
     return grain.MapDataset.range(sizes.updates_for(total)).map(batch)
 
 
-def eval_batches(split: Split, batch_rows: int, limit: int) -> grain.MapDataset[Batch]:
-    """Every example once, in file order; or each set's first `limit` batches, if that is positive."""
+def eval_batches(split: Split, batch_rows: int, limit: int, joining: Joining | None = None) -> grain.MapDataset[Batch]:
+    """Every example once, in file order; or each set's first `limit` times `batch_rows` rows, if that is positive."""
+    at_once = max(batch_rows, joining.rows) if joining else batch_rows
 
     def of_set(name: str, members: np.ndarray) -> grain.MapDataset[Batch]:
         packed = split.packing.rows(split.examples.select(members)) if name else split.rows
-        rows = (
-            grain.MapDataset.range(len(packed)).map(lambda row: members[packed[row]]).batch(batch_rows, batch_fn=list)
-        )
-        return rows[: limit if limit > 0 else None].map(
-            lambda taken: replace(assemble(split, taken, 1, batch_rows), set_name=name)
+        rows = grain.MapDataset.range(len(packed))[: limit * batch_rows if limit > 0 else None]
+        return (
+            rows.map(lambda row: members[packed[row]])
+            .batch(at_once, batch_fn=list)
+            .map(lambda taken: replace(assemble(split, taken, 1, at_once, joining), set_name=name))
         )
 
     return grain.MapDataset.concatenate([of_set(name, members) for name, members in split.members().items()])
@@ -205,10 +210,15 @@ def lengths_in(batches: grain.MapDataset[Batch], split: Split) -> list[int]:
     return sorted(found) or split.row_lengths[:1]
 
 
-def assemble(split: Split, rows: list[Any], microbatches: int, batch_rows: int) -> Batch:
+def assemble(
+    split: Split, rows: list[Any], microbatches: int, batch_rows: int, joining: Joining | None = None
+) -> Batch:
     """Only a batch with an example that is longer than a packed row is padded, to a doubling of that length."""
     examples = np.concatenate(rows)
     length = doubled_to_hold(split.packing.capacity, int(split.examples.row_tokens[examples].max()))
+    if joining:
+        rows = [np.concatenate(rows[first : first + joining.rows]) for first in range(0, len(rows), joining.rows)]
+        batch_rows, length = batch_rows // joining.rows, joining.length
     shape, pairs = (microbatches * batch_rows, length), bool(split.examples.index[0]["second"])
     tokens = Tokens.of(lambda dtype: np.zeros(shape, dtype), split.packing.shares, PAIR_INPUTS if pairs else ())
     target_places, target_weights = [], []

@@ -11,6 +11,7 @@ import numpy as np
 from sft.config.schema import BatchKeys
 from sft.data.audit import Audit
 from sft.data.batching.images import ImageShapes, TileInput
+from sft.data.batching.joining import prefix_of_all
 from sft.data.batching.packing import Packing, Rows
 from sft.data.batching.row_length import doubled_to_hold
 from sft.data.examples import Examples
@@ -59,6 +60,14 @@ class Split:
         """The lengths that its batches may have, from the shortest."""
         sizes = np.unique(self.examples.row_tokens[self.examples.heads]).tolist()
         return sorted({doubled_to_hold(self.packing.capacity, tokens) for tokens in sizes})
+
+    @functools.cached_property
+    def prefix_of_all(self) -> int:
+        """How many tokens every row begins with, if rows can be joined. Those of pairs or long examples cannot."""
+        has_pairs, capacity = self.examples.index["second"].any(), self.packing.capacity
+        if not self.packing.shares or has_pairs or self.row_lengths != [capacity]:
+            return 0
+        return prefix_of_all(self.examples, capacity)
 
     @property
     def longest_row(self) -> int:
