@@ -1,13 +1,11 @@
 // The attention kernel's handlers for jax.ffi. They choose the vector instructions, and give tiles to XLA's threads.
 
-#include <atomic>
 #include <cmath>
 #include <cstring>
-#include <memory>
 #include <utility>
 
 #include "problem.h"
-#include "xla/ffi/api/ffi.h"
+#include "threads.h"
 
 namespace sft {
 
@@ -38,32 +36,17 @@ constexpr int kLanes = 16;
 }  // namespace avx512
 #endif
 
-namespace ffi = xla::ffi;
 using Input = ffi::Buffer<ffi::F32>;
 using Output = ffi::ResultBuffer<ffi::F32>;
 using Tokens = ffi::Buffer<ffi::S32>;
 
-// A call's items of work, which threads take in turn. It is done when its items are, so it never waits for a thread
-// that is blocked elsewhere, as in a collective of simulated devices.
-struct Job {
-  Job(Problem problem, int64_t items) : problem(std::move(problem)), items(items), done(items) {}
-
-  Problem problem;
-  int64_t items;
-  ffi::CountDownPromise done;
-  std::atomic<int64_t> next{0};
-};
-
 template <typename Worker>
-void TakeItems(Job& job) {
+void TakeItems(Job<Problem>& job) {
   Worker worker(job.problem);
-  for (int64_t item = job.next++; item < job.items; item = job.next++) {
-    job.problem.d_y ? worker.Backward(item) : worker.Forward(item);
-    job.done.CountDown();
-  }
+  job.TakeItems([&](int64_t item) { job.problem.d_y ? worker.Backward(item) : worker.Forward(item); });
 }
 
-void Work(Job& job, int32_t most_lanes) {
+void Work(Job<Problem>& job, int32_t most_lanes) {
 #ifdef __x86_64__
   if (most_lanes >= 16 && __builtin_cpu_supports("avx512dq")) return TakeItems<avx512::Worker>(job);
   if (most_lanes >= 8 && __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
@@ -75,13 +58,8 @@ void Work(Job& job, int32_t most_lanes) {
 
 ffi::Future Run(ffi::ThreadPool& pool, Problem problem, int64_t items, int32_t most_lanes) {
   problem.FindKeyBlocks();
-  auto job = std::make_shared<Job>(std::move(problem), items);
-  ffi::Future future(job->done);
-  for (int64_t thread = 1; thread < std::min(pool.num_threads(), items); ++thread) {
-    pool.Schedule([job, most_lanes] { Work(*job, most_lanes); });
-  }
-  Work(*job, most_lanes);
-  return future;
+  auto work = [most_lanes](Job<Problem>& job) { Work(job, most_lanes); };
+  return RunJob(pool, pool.num_threads(), std::move(problem), items, work);
 }
 
 Problem Read(Input q, Input k, Input v, Tokens queries, Tokens keys, float scale, float soft_cap, int32_t window) {
