@@ -12,6 +12,7 @@ import statistics
 import tempfile
 import time
 import zlib
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -31,11 +32,16 @@ def read_prompts(options: argparse.Namespace) -> list[dict[str, Any]]:
         else:
             texts = [row.get("question") or row["messages"][0]["content"] for row in map(json.loads, file)]
     system = [{"role": "system", "content": options.system.read_text().strip()}] if options.system else []
-    return [{"prompt": [*system, {"role": "user", "content": text}]} for text in texts[:256]]
+    return [
+        {"prompt": [*system, {"role": "user", "content": text}]} for text in texts[: options.prompts * options.updates]
+    ]
 
 
 def ours(options: argparse.Namespace) -> list[tuple[float, float]]:
-    """Each update's seconds, from one call of the reward to the next, and the mean length of its replies."""
+    """Each update's seconds, from one call of the reward to the next, and the mean length of its replies.
+
+    The prompts are taken twice, and the first pass, which compiles, is left out.
+    """
     import sft
 
     calls = []
@@ -52,7 +58,7 @@ def ours(options: argparse.Namespace) -> list[tuple[float, float]]:
             rl={"num_generations": GROUP, "max_new_tokens": options.max_new_tokens},
             lora=options.method == "lora",
             per_device_batch_size=options.prompts,
-            steps=options.updates + 1,
+            steps=2 * options.updates + 1,
             learning_rate=1e-6,
             enable_data_shuffling=False,
             enable_checkpointing=False,
@@ -68,7 +74,7 @@ def ours(options: argparse.Namespace) -> list[tuple[float, float]]:
             f"  step {line['step']}: {parts}, {line['perf/computed_tokens']} of {line['perf/tokens']} tokens computed"
         )
     seconds = [end - start for start, end in itertools.pairwise(calls)]
-    return list(zip(seconds, (line["learning/reply_length"] for line in lines), strict=False))
+    return list(zip(seconds, (line["learning/reply_length"] for line in lines), strict=False))[options.updates :]
 
 
 def theirs(options: argparse.Namespace) -> list[tuple[float, float]]:
@@ -90,7 +96,7 @@ def theirs(options: argparse.Namespace) -> list[tuple[float, float]]:
 
     batch = {"rows": options.trl_rows, "batches": options.prompts * GROUP // options.trl_rows}
     settings = trl_peer.shared_settings(
-        argparse.Namespace(dtype="float32", length=None, steps=options.trl_updates, **batch)
+        argparse.Namespace(dtype="float32", length=None, steps=options.updates, **batch)
     )
     del settings["max_length"]
     settings |= {"learning_rate": 1e-6, "shuffle_dataset": False}
@@ -116,22 +122,18 @@ def main() -> None:
     parser.add_argument("--method", choices=["full", "lora"], default="lora", help=f"LoRA has rank {common.LORA_RANK}")
     parser.add_argument("--prompts", type=int, default=1, help="in an update")
     parser.add_argument("--max-new-tokens", type=int, default=128)
-    parser.add_argument("--updates", type=int, default=4, help="ours; the first compiles, and is left out")
-    parser.add_argument("--trl-updates", type=int, default=2, help="the fastest counts")
+    parser.add_argument("--updates", type=int, default=2)
     parser.add_argument("--trl-rows", type=int, default=2, help="replies in one of TRL's forward passes")
     options = parser.parse_args()
     found = {}
-    for name, side in [("ours", ours), ("TRL", theirs)][: 2 if options.trl_updates else 1]:
-        with multiprocessing.get_context("spawn").Pool(1) as process:
-            found[name] = process.apply(side, [options])
+    for name, side in [("ours", ours), ("TRL", theirs)]:
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+            found[name] = process.submit(side, options).result()
         print(
             f"{name}: " + ", ".join(f"{seconds:.1f} s ({length:.0f} tokens a reply)" for seconds, length in found[name])
         )
-    if "TRL" in found:
-        median, fastest = statistics.median(x for x, _ in found["ours"][1:]), min(x for x, _ in found["TRL"])
-        print(
-            f"Our median update takes {median:.1f} s, and TRL's fastest {fastest:.1f} s: {fastest / median:.1f} times."
-        )
+    our_mean, their_mean = (statistics.fmean(seconds for seconds, _ in updates) for updates in found.values())
+    print(f"An update takes {our_mean:.1f} s here and {their_mean:.1f} s in TRL: {their_mean / our_mean:.1f} times.")
 
 
 if __name__ == "__main__":

@@ -353,6 +353,7 @@ def finetune(
             gives a number, a dict of numbers, or None to skip the row. It scores the `report_prompts` answers of the
             base model and the tuned one; see `Run.answers`.
         **keys: Any other key of `sft train --help`, such as `steps`, `learning_rate` or `run_name`.
+            `reward` may list functions with TRL's signature.
             `eval_metrics` may list functions like `metric`, and `objective` takes an `sft.Objective` of your own.
 
     Raises:

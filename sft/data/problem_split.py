@@ -13,7 +13,7 @@ from sft.data import examples, holdout
 from sft.data.audit import Audit
 from sft.data.batching.row_length import doubled_to_hold
 from sft.data.batching.split import Split
-from sft.data.dialects.images import RecordImages
+from sft.data.dialects.images import NO_COLUMN, RecordImages
 from sft.data.dialects.prompts import CONVERSATION_COLUMNS, USUAL_ROLES, PromptHeader
 from sft.data.dialects.records import ROW_WEIGHTS
 from sft.data.dialects.values import is_empty
@@ -125,9 +125,12 @@ class ProblemReader:
         return PromptHeader(roles, chosen, None, False, *templates, key="train_data_columns", images=images)
 
     def _problem(self, row: Row, renderer: Renderer) -> Problem:
-        for key, cell in row.cells.items():
+        for key, cell in row.cells.items() if NO_COLUMN not in self._config.train_image_column else ():
             if MEDIA_COLUMNS.fullmatch(column_name(key)) and not is_empty(cell):
-                raise BadRow(f"the row has {key}, but reward and distill_on_policy take only prompts of text.")
+                raise BadRow(
+                    f"the row has {key}, but reward and distill_on_policy take only prompts of text. "
+                    f"train_image_column={NO_COLUMN} trains on the text alone."
+                )
         prompt = row.prompt()
         tokens = prompt_tokens(renderer, prompt)
         if len(tokens) >= (limit := self._limits.sequence):

@@ -10,7 +10,7 @@ from sft.inference.questions import Question, QuestionReader
 from sft.inference.samples import SampleReader
 from sft.inference.scoring import Scorer
 from sft.metrics.answers import Answer
-from sft.metrics.own_scores import OwnScore, is_value_of
+from sft.metrics.own_scores import OwnScore, is_value_of, part_name
 from sft.metrics.rewards import REWARD, Rewards, Scored
 from sft.metrics.scores import Score, find_scores
 from sft.models.decoder import Decoder
@@ -106,8 +106,13 @@ class HeldOutScorer(Scorer):
             for index, (number, answer) in enumerate(answers.items())
         }
 
-    def is_greater_better(self, key: str) -> bool:
-        return is_value_of(key.rpartition("/")[2], REWARD) or super().is_greater_better(key)
+    def is_own(self, key: str) -> bool:
+        """A reward is known to be high for a good answer, so it is not tried out."""
+        return not is_value_of(key.rpartition("/")[2], REWARD) and super().is_own(key)
+
+    def measured_names(self, wanted: str) -> list[str]:
+        parts = [part_name(REWARD, name) for name in self.rewards.names if self.rewards.names[1:]]
+        return super().measured_names(wanted) + [prefix + name for prefix in self._parts for name in parts]
 
 
 def scorer_for_evals(spec: RunSpec, data: Data, objects: Objects) -> Scorer | None:
