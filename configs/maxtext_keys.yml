@@ -48,7 +48,7 @@ any_value: >
   enable_tensorboard float32_logits float32_qk_product grain_worker_count grain_worker_count_eval hardware log_config
   log_period lora.lora_tile_size max_prefill_predict_length megablox metrics_file monitor_goodput
   monitor_step_time_deviation num_vocab_tiling scan_layers sharding_tolerance skip_jax_distributed_system sparse_matmul
-  use_multimodal
+  grain_file_type max_num_images_per_example use_multimodal
 
 # What to do when one is refused.
 advice:
@@ -61,6 +61,7 @@ advice:
   enable_goodput_recording: The run's summary.json says where its time went.
   enable_single_controller: Pathways is not used; run the command on every host.
   enable_tensorboard: TensorBoard files are always written.
+  eval_image_column: Eval data is read with train_image_column.
   grain_eval_files: Use eval_file.
   grain_train_files: Use train_file.
   hardware: Devices are found by JAX; set JAX_PLATFORMS to choose.
@@ -122,7 +123,7 @@ others: >
   enable_tpu_profiling_options encoder_attention_heads_for_audio encoder_ffn_dim_for_audio encoder_layers_for_audio
   engram engram_head_dim engram_kernel_size engram_layers engram_max_ngram_size engram_num_heads engram_seed
   engram_vocab_bases eod_mask_loss eval_audio_column eval_cache_prefill_in_background eval_dataset_name
-  eval_image_column eval_local_sa_block_kv eval_local_sa_block_kv_compute eval_local_sa_block_q eval_local_sa_k_layout
+  eval_local_sa_block_kv eval_local_sa_block_kv_compute eval_local_sa_block_q eval_local_sa_k_layout
   eval_local_sa_q_layout eval_local_sa_v_layout eval_ragged_buffer_factor eval_sa_block_kv eval_sa_block_kv_compute
   eval_sa_block_q eval_sa_k_layout eval_sa_q_layout eval_sa_v_layout eval_split eval_start_step
   eval_wi_tile_fwd_batch_seq eval_wi_tile_fwd_embed_dim eval_wi_tile_fwd_mlp_dim eval_wo_tile_fwd_batch_seq
@@ -135,7 +136,7 @@ others: >
   gdn_cp_state gdn_key_head_dim gdn_num_key_heads gdn_num_value_heads gdn_states gdn_value_head_dim
   generate_padding_batch_eval generate_padding_batch_train generate_slice global_head_dim global_num_kv_heads
   global_parameter_scale global_rope_max_timescale global_rope_proportion goodput_job_name
-  goodput_upload_interval_seconds grain_data_source_max_workers grain_file_type grain_index_storage_option
+  goodput_upload_interval_seconds grain_data_source_max_workers grain_index_storage_option
   grain_num_threads grain_num_threads_eval grain_packing_type grain_per_worker_buffer_size
   grain_per_worker_buffer_size_eval grain_prefetch_buffer_size grain_prefetch_buffer_size_eval grain_ram_budget_mb
   grain_shuffle_buffer_size grain_train_mixture_config_path grain_use_elastic_iterator
@@ -162,7 +163,7 @@ others: >
   lora_input_adapters_path managed_mldiagnostics managed_mldiagnostics_metric_only_run
   managed_mldiagnostics_on_demand_profiling managed_mldiagnostics_region managed_mldiagnostics_run_group
   managed_mldiagnostics_storage_path matmul_precision max_checkify max_corpus_chars max_inflight_computations
-  max_num_images_per_example max_position_embeddings max_sample_len_for_audio
+  max_position_embeddings max_sample_len_for_audio
   max_source_positions_for_audio max_timescale_for_audio merge_gating_gmm mesh_axes
   mhc_expansion_rate mhc_pallas_kernel_bwd_block_size mhc_pallas_kernel_bwd_feature_block_size
   mhc_pallas_kernel_fwd_block_size mla_kv mla_naive_kvcache mla_q mla_qk_head_chunk_size mllog_file mlp_activations

@@ -49,6 +49,10 @@ def without_maxtext_keys(keys: Mapping[str, Any], ours: Collection[str]) -> dict
 
 def _with_our_data_keys(keys: dict[str, Any]) -> dict[str, Any]:
     hf_path = keys.get("hf_path")
+    if keys.get("dataset_type") == "grain" and hf_path:
+        keys = keys | {"dataset_type": "hf"}  # Which of its pipelines MaxText reads `hf_path` with.
+    if keys.get("eval_image_column") == keys.get("train_image_column"):
+        keys = {key: value for key, value in keys.items() if key != "eval_image_column"}
     if not isinstance(hf_path, str):
         return keys
     if hf_path in FILE_FORMATS and keys.get("hf_train_files"):

@@ -3,22 +3,23 @@
 import functools
 import logging
 import shlex
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import jax.numpy as jnp
+import numpy as np
 
 from sft.errors import UserError
-from sft.exporters import files
 from sft.exporters.transformers import TransformersExporter
 from sft.models.decoder import Decoder
-from sft.models.families import text_only_config
 from sft.models.families.maxtext import MaxTextFormat, attention
-from sft.models.maxtext_format import MaxTextLayout, maxtext_format, places
+from sft.models.maxtext_format import MaxTextLayout, Place, maxtext_format, places, places_by_name
 from sft.models.spec import AttentionSpec, LinearScaling, Llama3Scaling, ModelSpec, MoeSpec
 from sft.models.weights import lazy_arrays, merged_tensor, stored_tensors
-from sft.setup.maxtext import EXPORTED_TREE, MaxTextTensors, default_rope_type
+from sft.setup.load import with_tower
+from sft.setup.maxtext import EXPORTED_TREE, TOWER, MaxTextTensors, default_rope_type
 from sft.storage import orbax_tree
 
 log = logging.getLogger(__name__)
@@ -35,9 +36,8 @@ class MaxTextExporter(TransformersExporter):
 
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
-        if self.has_seen_images:
-            raise UserError("format=maxtext holds no vision tower, and this run was trained on images. Leave it out.")
-        self._format  # noqa: B018 (refuses what cannot be written)
+        if not self._format.multimodal_key and self.has_seen_images:  # `_format` refuses what cannot be written.
+            raise UserError("This run was trained on images, and format=maxtext holds only Gemma 3's vision tower.")
 
     def write(self, model: Decoder, folder: Path) -> None:
         spec, layout, tree = self._model, self._layout, folder / EXPORTED_TREE
@@ -45,24 +45,41 @@ class MaxTextExporter(TransformersExporter):
             log.warning(
                 "MaxText's logits will differ from the run's, as it lacks this model's %s.", ", ".join(different)
             )
-        if self.spec.base.is_wrapped:
+        if self.spec.base.is_wrapped and not self._holds_tower:
             log.warning("The checkpoint holds the text model only.")
         self.write_tokenizer(folder)
-        files.write_json(folder / "config.json", self.text_config(text_only_config(self.spec.base.published_config)))
+        self.write_config(folder, self._holds_tower)
 
-        slots = [slot for each in stored_tensors(model, self.spec.base.family).values() for slot in each]
-        placed = [(slot, places(self._format, layout, spec, slot)) for slot in slots]
-        by_array = {f"params.params.{each[0].array}": each[0] for _, each in placed}
+        tensors, dtype = self._placed_tensors(model), jnp.dtype(self.dtype)
+        by_array = {f"params.params.{each[0].array}": each[0] for each, _ in tensors}
         orbax_tree.create_tree(tree, by_array, {key: self._keys[key] for key in ("scan_layers", "rope_type")})
-        dtype, values = jnp.dtype(self.dtype), lazy_arrays(model)
         arrays = {
             place.array: orbax_tree.create_array(tree, name, place.array_shape, dtype, place.stacked_axes)
             for name, place in by_array.items()
         }
-        for slot, each in placed:
-            tensor = merged_tensor(model, values, slot, self.spec.options.lora.scale)
-            for place, part in zip(each, tensor if tensor.ndim == 3 else [tensor], strict=True):
-                orbax_tree.write(arrays[place.array][place.index()], place.encode(part).astype(dtype, copy=False))
+        for each, read in tensors:
+            for place, tensor in zip(each, read() if len(each) > 1 else [read()], strict=True):
+                orbax_tree.write(arrays[place.array][place.index()], place.encode(tensor).astype(dtype, copy=False))
+
+    def _placed_tensors(self, model: Decoder) -> list[tuple[list[Place], Callable[[], np.ndarray]]]:
+        """What reads each tensor, and its place. One that stacks experts has a place for each."""
+        base, read = self.spec.base, functools.partial(merged_tensor, model, lazy_arrays(model))
+        found: list[tuple[list[Place], Callable[[], np.ndarray]]] = [
+            (places(self._format, self._layout, base.spec, x), functools.partial(read, x, self.spec.options.lora.scale))
+            for slots in stored_tensors(model, base.family).values()
+            for x in slots
+        ]
+        if self._holds_tower and not base.spec.tower:  # A frozen tower is no part of `model`.
+            seeing = with_tower(base, self.spec.config)
+            assert seeing.files
+            for name, place in places_by_name(seeing.family, self._layout, seeing.spec).items():
+                if place.array.startswith(TOWER):
+                    found.append(([place], functools.partial(seeing.files.read, name)))
+        return found
+
+    @property
+    def _holds_tower(self) -> bool:
+        return self.spec.base.is_wrapped and self._format.multimodal_key is not None
 
     @property
     def vocab_size(self) -> int:
@@ -96,7 +113,8 @@ class MaxTextExporter(TransformersExporter):
 
     @property
     def _keys(self) -> dict[str, Any]:
-        return model_keys(self._format, self._layout, self._model)
+        keys = model_keys(self._format, self._layout, self._model)
+        return keys | {"use_multimodal": True} if self.has_seen_images else keys
 
 
 def model_keys(format: MaxTextFormat, layout: MaxTextLayout, model: ModelSpec) -> dict[str, Any]:

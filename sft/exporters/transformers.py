@@ -13,6 +13,7 @@ from sft.exporters.exporter import Exporter
 from sft.exporters.files import LazyTensor
 from sft.hf.tensors import DTYPES
 from sft.models.decoder import Decoder
+from sft.models.families import text_only_config
 from sft.models.families.common import HfConfig
 from sft.models.families.parts import fuse
 from sft.models.weights import Slot, hf_shapes, lazy_arrays, merged_tensor, stored_tensors
@@ -28,16 +29,21 @@ class TransformersExporter(Exporter):
     library = "transformers"
 
     def write(self, model: Decoder, folder: Path) -> None:
-        base = self.spec.base
         self.write_tokenizer(folder)
         files.write_sharded(folder, self._tensors(model))
-        text = self.text_config(base.hf_config)
-        outer = self._as_written(base.published_config) | {"text_config": text}
-        files.write_json(folder / "config.json", outer if base.is_wrapped else text)
-        if base.is_wrapped:
-            self.write_processor(folder)
+        self.write_config(folder, self.spec.base.is_wrapped)
         if self._ollama_imports:
-            self.write_modelfile(folder, ".", text.get("max_position_embeddings") or self.trained_length)
+            context = (self.spec.base.family.defaults | self.spec.base.hf_config).get("max_position_embeddings")
+            self.write_modelfile(folder, ".", context or self.trained_length)
+
+    def write_config(self, folder: Path, is_multimodal: bool) -> None:
+        base = self.spec.base
+        given = base.hf_config if is_multimodal else text_only_config(base.published_config)
+        config = self._as_written(whole_config(given, base.family.defaults))
+        if is_multimodal:
+            config = self._as_written(base.published_config) | {"text_config": config}
+            self.write_processor(folder)
+        files.write_json(folder / "config.json", config)
 
     def commands(self, place: str, name: str) -> list[str]:
         vllm = f"vllm serve {place} --dtype {self.vllm_dtype}"
@@ -56,9 +62,6 @@ class TransformersExporter(Exporter):
         # Ollama reads a SentencePiece vocabulary only from SentencePiece's own file.
         is_sentencepiece = getattr(self.served.renderer.tokenizer.backend_tokenizer.model, "byte_fallback", False)
         return not is_sentencepiece or bool(self.served.tokenizer_source.file("tokenizer.model"))
-
-    def text_config(self, given: dict[str, Any]) -> dict[str, Any]:
-        return self._as_written(whole_config(given, self.spec.base.family.defaults))
 
     def _as_written(self, config: dict[str, Any]) -> dict[str, Any]:
         """Quantized weights are written decoded. Older readers know the precision as `torch_dtype`."""

@@ -31,7 +31,7 @@ class Place:
     """RoPE turns neighbouring values together, and not a head's two halves."""
     scale: float
     expert: tuple[int, int] | None
-    """Its index among the array's experts, and their number."""
+    """Its index among the array's experts, and their number. A unit axis counts as one expert."""
     repeat: tuple[int, int] | None
     """The same for a scanned array's layers."""
 
@@ -65,8 +65,8 @@ class Place:
             values = values.astype(np.float32)
             values -= np.float32(self.stored.offset)
             values /= np.float32(self.scale)
-        shape = [part.stop - part.start for part in widened]
-        values = values.reshape(shape[::-1]).T if self.stored.transposed else values.reshape(shape)
+        values = values.reshape([widened[axis].stop - widened[axis].start for axis in self._order])
+        values = values.transpose(np.argsort(self._order))
         values = values[tuple(slice(x.start - y.start, x.stop - y.start) for x, y in zip(region, widened, strict=True))]
         return _with_rows(values, region[0].stop - region[0].start)
 
@@ -78,8 +78,14 @@ class Place:
             values *= np.float32(self.scale)
             values += np.float32(self.stored.offset)
         shape = self._in_order(self._split(self.shape))
-        values = (values.T if self.stored.transposed else values).reshape(shape)
+        values = values.transpose(self._order).reshape(shape)
         return np.stack(np.split(values, 2, axis=-1), axis=-1).reshape(shape) if self.interleaved else values
+
+    @property
+    def _order(self) -> tuple[int, ...]:
+        """Our axes in MaxText's order."""
+        axes = tuple(range(len(self.shape)))
+        return self.stored.axes or (axes[::-1] if self.stored.transposed else axes)
 
     def _widened(self, region: Region | None) -> list[slice]:
         widened = []
@@ -98,7 +104,7 @@ class Place:
 
     def _in_order(self, axes: list[list[Any]]) -> list[Any]:
         """From the one or two entries for each axis of ours, to one for each of MaxText's."""
-        return [entry for entries in (axes[::-1] if self.stored.transposed else axes) for entry in entries]
+        return [entry for axis in self._order for entry in axes[axis]]
 
     def _in_array(self, axes: list[list[Any]], field: int) -> tuple[Any, ...]:
         """`_in_order`, with that `field` of `expert` and `repeat` on the stacked axes."""
@@ -140,17 +146,19 @@ def maxtext_format(family: Family, spec: ModelSpec, where: str) -> MaxTextFormat
 def places(format: MaxTextFormat, layout: MaxTextLayout, spec: ModelSpec, slot: Slot) -> list[Place]:
     """The place of a slot's tensor, or one for each of the experts that it stacks."""
     stored, shape, repeat = format.weights[slot.path], slot.shape, None
-    array = stored.name
-    if slot.layers:
+    array, head_dim = stored.name, attention(spec).head_dim
+    experts: list[tuple[int, int] | None] = [(0, 1) if stored.has_unit_axis else None]
+    if spec.tower and slot.path.startswith("tower."):
+        array, head_dim = stored.name.format(*slot.index), spec.tower.width // spec.tower.heads
+    elif slot.layers:
         array, repeat = _in_layer(format, layout, stored.name, slot.layers[slot.index[0]], len(spec.layers))
     elif slot.path in TABLES:
         shape = (layout.vocab_size, *shape[1:])
-    experts: list[tuple[int, int] | None] = [None]
-    if slot.variable.ndim == 4:
+    if slot.layers and slot.variable.ndim == 4:
         count = slot.variable.shape[1]
         shape, experts = shape[-2:], [(expert, count) for expert in slot.index[1:] or range(count)]
     scale = (layout.converted and stored.converter_scale) or stored.scale
-    head_dim, interleaved = attention(spec).head_dim, layout.interleaved and stored.rotated
+    interleaved = layout.interleaved and stored.rotated
     return [Place(array, stored, shape, head_dim, interleaved, scale(spec), expert, repeat) for expert in experts]
 
 

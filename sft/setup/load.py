@@ -55,6 +55,8 @@ def download_base(keys: ModelKeys) -> BaseModel:
     if files is None:
         block = (base.published_config.get("quantization_config") or {}).get("weight_block_size")
         files = TensorFiles(repository.weight_files(), repository.setting, base.family.unused_tensors(base.spec), block)
+    elif not files.others:
+        base = replace(base, published_config=text_only_config(base.published_config))
     base = _tied_as_stored(replace(base, files=files), files)
     published_size = read_architecture(published, "")[1].vocab_size
     for name in [str(base.family.weights.get(table)) for table in TABLES]:
@@ -71,12 +73,15 @@ def download_base(keys: ModelKeys) -> BaseModel:
 
 def with_tower(base: BaseModel, keys: ModelKeys) -> BaseModel:
     """The same model, with its vision tower as a part of the decoder."""
+    if isinstance(base.files, maxtext.MaxTextTensors) and not base.files.others:
+        raise UserError(
+            f"{base.files.where} holds no vision tower, so it cannot go with images. Gemma 3's is read from a "
+            "checkpoint that MaxText wrote with use_multimodal=true."
+        )
     if not (read_tower := TOWERS.get(base.published_config.get("model_type", ""))):
         raise UserError(f"freeze_vision_encoder_params=false is for {SEEING_MODELS}, and not for model={keys.model}.")
-    if keys.load_parameters_path:
-        raise UserError("load_parameters_path holds no vision tower, so it cannot go with images. Leave it out.")
     tower = read_tower(base.published_config, base.spec.hidden_size, f"model={keys.model}")
-    weights, files = {f"tower.{path}": name for path, name in tower.weights().items()}, copy.copy(base.files)
+    weights, files = tower.weights(), copy.copy(base.files)
     if files:
         names = {
             common_name(x.format(layer)): x.format(layer) for x in weights.values() for layer in range(tower.layers)
@@ -84,8 +89,7 @@ def with_tower(base: BaseModel, keys: ModelKeys) -> BaseModel:
         found = {names[common_name(name)]: x for name, x in files.others.items() if common_name(name) in names}
         files.tensors = files.tensors | found
         files.others = {name: x for name, x in files.others.items() if common_name(name) not in names}
-    family = replace(base.family, weights={**base.family.weights, **weights})
-    return replace(base, spec=replace(base.spec, tower=tower), family=family, files=files)
+    return replace(base, spec=replace(base.spec, tower=tower), family=base.family.with_tower(weights), files=files)
 
 
 def _tied_as_stored(base: BaseModel, files: TensorFiles) -> BaseModel:
@@ -148,8 +152,6 @@ def load_model(base: BaseModel, options: ModelOptions, layout: Layout, frozen: d
 
 def _read_config(keys: ModelKeys, content: dict[str, Any]) -> BaseModel:
     family, spec = read_architecture(content, f"model={keys.model}")
-    if keys.load_parameters_path:
-        content = text_only_config(content)
     path = keys.lora.lora_restore_path
     adapter = Adapter.open("lora.lora_restore_path", path, keys.hf_access_token) if path else None
     new = load_tokenizer(keys).convert_tokens_to_ids(list(keys.add_tokens)) if keys.add_tokens else []

@@ -16,9 +16,8 @@ from sft.config.urls import bucket_url
 from sft.errors import UserError
 from sft.hf.hub import holds_model
 from sft.hf.tensors import DTYPE_NAMES, Region, RegionReader, StoredTensor, TensorFiles
-from sft.models.families import read_architecture
-from sft.models.families.common import Family
-from sft.models.families.maxtext import attention
+from sft.models.families import TOWERS, read_architecture
+from sft.models.families.maxtext import MaxTextFormat, attention
 from sft.models.maxtext_format import MaxTextLayout, Place, maxtext_format, places_by_name
 from sft.models.spec import Llama3Scaling, ModelSpec
 from sft.setup.run_spec import BaseModel
@@ -31,10 +30,10 @@ log = logging.getLogger(__name__)
 # The tree of a step that holds the weights: the converter's and pre-training's, then the SFT trainer's.
 TREES = ("items", "model_params")
 EXPORTED_TREE = "0/items"
-EMBEDDING, HEAD = "token_embedder.embedding", "decoder.logits_dense.kernel"
+EMBEDDING, HEAD, TOWER = "token_embedder.embedding", "decoder.logits_dense.kernel", "vision_encoder."
 # What precedes the weights' names, in Linen's layout and in those of NNX. The latter may also end them in `.value`.
 PREFIXES = ("params.params.", "base.", "model.", "")
-NOT_WEIGHTS = re.compile(r"^(step|opt_state|optimizer|vision_encoder|mtp_block)\b|\brngs\b")
+NOT_WEIGHTS = re.compile(r"^(step|opt_state|optimizer|mtp_block)\b|\brngs\b")
 # MaxText pads Gemma 2's table by this much.
 MOST_PADDING_ROWS = 128
 SAMPLED_SIDE = 8
@@ -60,19 +59,26 @@ class MaxTextTensors(TensorFiles):
         """`published_size` is that of the vocabulary before any tokens were added to `base`."""
         super().__init__([], f"load_parameters_path={path}")
         self._model = f"model={keys.model}"
-        maxtext_format(base.family, base.spec, f"load_parameters_path with {self._model}")
+        format = maxtext_format(base.family, base.spec, f"load_parameters_path with {self._model}")
         self._tree = OrbaxTree(_find_tree(path, self.where))
-        names = self._weight_names()
+        read_tower = format.multimodal_key and TOWERS.get(base.published_config.get("model_type", ""))
+        names = {x: name for x, name in self._weight_names().items() if read_tower or not x.startswith(TOWER)}
         self._arrays = dict(zip(names, self._tree.open(names.values()).values(), strict=True))
         rows = self._arrays[EMBEDDING].shape[0]
         spec = replace(base.spec, vocab_size=rows if rows == base.spec.vocab_size else published_size)
-        spec = replace(spec, tied_embeddings=spec.tied_embeddings and HEAD not in names)
-        self.layout = self._find_layout(keys, base.family, spec, rows)
-        self._places = places_by_name(base.family, self.layout, spec)
+        spec = replace(spec, tied_embeddings=spec.tied_embeddings and HEAD not in names, tower=None)
+        family = base.family
+        if read_tower and any(name.startswith(TOWER) for name in names):
+            tower = read_tower(base.published_config, spec.hidden_size, self._model)
+            family, spec = family.with_tower(tower.weights()), replace(spec, tower=tower)
+        self.layout = self._find_layout(keys, format, spec, rows)
+        self._places = places_by_name(family, self.layout, spec)
         self._check_arrays()
-        self._check_vocabulary(base.family, spec.vocab_size, rows)
-        self.tensors = {name: self._tensor(name, place, spec.vocab_size) for name, place in self._places.items()}
-        self._on_disk = dict(self.tensors)
+        self._check_vocabulary(format, spec.vocab_size, rows)
+        for name, place in self._places.items():
+            key = format.multimodal_key(name) if spec.tower and format.multimodal_key else name
+            among = self.others if place.array.startswith(TOWER) else self.tensors
+            among[name] = self._on_disk[name] = self._tensor(name, key, spec.vocab_size)
         self._read_ahead: dict[str, np.ndarray] = {}
 
     def describe(self) -> None:
@@ -130,13 +136,14 @@ class MaxTextTensors(TensorFiles):
         chunk = self._arrays[place.array].chunk_layout.read_chunk.shape
         return chunk is not None and any(chunk[axis] > 1 for axis in place.stacked_axes)
 
-    def _tensor(self, name: str, place: Place, vocab_size: int) -> StoredTensor:
+    def _tensor(self, name: str, key: str, vocab_size: int) -> StoredTensor:
+        place = self._places[name]
         shape = (vocab_size, *place.shape[1:]) if place.array in (EMBEDDING, HEAD) else place.shape
         dtype = "F32" if place.changes_values else DTYPE_NAMES[self._arrays[place.array].dtype.numpy_dtype]
-        return StoredTensor(Path(), name, shape, dtype, 0, 0, compute=functools.partial(self._read_whole, name))
+        return StoredTensor(Path(), key, shape, dtype, 0, 0, compute=functools.partial(self._read_whole, name))
 
     def _weight_names(self) -> dict[str, str]:
-        """The name of each of the text model's arrays in the tree, by its name within the model."""
+        """The name of each of the model's arrays in the tree, by its name within the model."""
         if any("_lora_" in name for name in self._tree.names):
             raise UserError(
                 f"{self.where} holds LoRA adapters, which are not read in MaxText's format. Its to_huggingface turns "
@@ -152,13 +159,12 @@ class MaxTextTensors(TensorFiles):
             re.sub(r"\blayers\.(\d)", r"layers_\1", x): name for x, name in within.items() if not NOT_WEIGHTS.search(x)
         }
 
-    def _find_layout(self, keys: ModelKeys, family: Family, spec: ModelSpec, rows: int) -> MaxTextLayout:
-        assert family.maxtext
-        scanned_layers = len(family.maxtext.suffixes)
+    def _find_layout(self, keys: ModelKeys, format: MaxTextFormat, spec: ModelSpec, rows: int) -> MaxTextLayout:
+        scanned_layers = len(format.suffixes)
         if any(name.startswith("decoder.layers_0.") for name in self._arrays):
             scanned_layers = 0
         elif any(re.match(r"decoder\.layers(_remainder)?\.layers_0\.", name) for name in self._arrays):
-            scanned_layers = len(family.maxtext.slides)
+            scanned_layers = len(format.slides)
         # Only our exports record it.
         rope_type = keys.rope_type or self._tree.step_metadata().get("rope_type") or default_rope_type(keys.model, spec)
         # The converters for Google's Flax checkpoints leave no optimizer either, but they do not pad with zeros.
@@ -191,11 +197,10 @@ class MaxTextTensors(TensorFiles):
             if array.dtype.name not in ("bfloat16", "float16", "float32"):
                 raise UserError(f"{self.where}: {name} is stored as {array.dtype.name}. Use unquantized weights.")
 
-    def _check_vocabulary(self, family: Family, vocab_size: int, rows: int) -> None:
+    def _check_vocabulary(self, format: MaxTextFormat, vocab_size: int, rows: int) -> None:
         """Models that differ only in their tokenizers have arrays of the same shapes, but for the tables."""
-        assert family.maxtext
         extra = rows - vocab_size
-        if 0 <= extra <= MOST_PADDING_ROWS or rows == family.maxtext.vocab_sizes.get(vocab_size):
+        if 0 <= extra <= MOST_PADDING_ROWS or rows == format.vocab_sizes.get(vocab_size):
             return
         if extra < 0 or not self._is_padded_with_zeros(vocab_size):
             raise UserError(

@@ -19,7 +19,7 @@ TREE_HANDLER = "orbax.checkpoint._src.handlers.pytree_checkpoint_handler.PyTreeC
 STORES_ZEROS = "store_array_data_equal_to_fill_value"
 DICT_KEY = 2
 INDEX_CACHE_BYTES = 10**8
-CHUNK_VALUES = 2**23
+CHUNK_VALUES = 2**22
 
 
 class OrbaxTree:

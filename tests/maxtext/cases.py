@@ -26,6 +26,8 @@ SHAPE |= {"bos_token_id": 0, "eos_token_id": 2, "pad_token_id": 2}
 LLAMA3_ROPE = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 LLAMA3_ROPE |= {"original_max_position_embeddings": 8192}
 GEMMA = {"rms_norm_eps": 1e-6, "sliding_window": 5, "query_pre_attn_scalar": 6}
+SIGLIP = {"hidden_size": 8, "intermediate_size": 12, "num_hidden_layers": 2, "num_attention_heads": 2}
+SIGLIP |= {"image_size": 32, "patch_size": 2, "vision_use_head": False}
 QWEN3_EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 8, "norm_topk_prob": True}
 # Each model's `model_type`, and how its config differs from `SHAPE`. Llama 3 has room for the tests' tokenizer.
 MODELS = {
@@ -40,18 +42,25 @@ MODELS = {
         "gemma3_text",
         GEMMA | {"num_hidden_layers": 13, "rope_scaling": {"rope_type": "linear", "factor": 8.0}},
     ),
+    "gemma3_vision": ("gemma3_text", GEMMA | {"num_hidden_layers": 1}),
     "qwen2": ("qwen2", {}),
     "qwen3": ("qwen3", {"head_dim": 8, "tie_word_embeddings": True}),
     "qwen3_moe": ("qwen3_moe", QWEN3_EXPERTS),
 }
 UNSCANNED = ("llama3", "mixtral", "gemma2", "qwen3")
-CONVERTED = [f"{name}-scanned" for name in MODELS] + [f"{name}-unscanned" for name in UNSCANNED]
+CONVERTED = (
+    [f"{name}-scanned" for name in MODELS if name != "gemma3_vision"]
+    + ["gemma3_vision-unscanned"]
+    + [f"{name}-unscanned" for name in UNSCANNED]
+)
 
 
 def make_model(name):
     """Its weights depend only on their names. They have few distinct values, so that the fixtures are small."""
     model_type, changes = MODELS[name]
     config = transformers.AutoConfig.for_model(model_type, **json.loads(json.dumps(SHAPE | changes)))
+    if name == "gemma3_vision":
+        config = transformers.Gemma3Config(text_config=config, vision_config=SIGLIP)
     model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval()
     with torch.no_grad():
         for key, tensor in model.named_parameters():

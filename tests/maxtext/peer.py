@@ -50,8 +50,11 @@ def arguments(keys, file="base.yml"):
 
 def convert(keys, model, dtype="float32"):
     to_maxtext.HF_MODEL_CONFIGS[keys["model_name"]] = transformers.AutoConfig.from_pretrained(model)
-    devices = jax.device_count()
-    to_maxtext.main(arguments(keys), hf_model_path=model, save_dtype=dtype, simulated_cpu_devices_count=devices)
+    # A multimodal model must be loaded whole, for which the converter would use PyTorch.
+    tensors = safetensors.numpy.load_file(f"{model}/model.safetensors")
+    to_maxtext.load_hf_dict_from_safetensors = lambda *_, **__: tensors
+    options = {"lazy_load_tensors": not keys.get("use_multimodal"), "simulated_cpu_devices_count": jax.device_count()}
+    to_maxtext.main(arguments(keys), hf_model_path=model, save_dtype=dtype, **options)
 
 
 class Tensor:

@@ -40,7 +40,7 @@ def printed_keys(command):
     return dict(word.split("=", 1) for word in shlex.split(command) if "=" in word)
 
 
-QUICK = ("llama3-scanned", "gemma2-unscanned", "gemma3-scanned", "qwen2-scanned", "qwen3_moe-scanned")
+QUICK = ("llama3-scanned", "gemma2-unscanned", "gemma3-scanned", "gemma3_vision-unscanned", "qwen3_moe-scanned")
 
 
 @pytest.mark.parametrize("fixture", tiny.in_ci(cases.CONVERTED, *QUICK))
@@ -54,7 +54,9 @@ def test_the_arrays_are_those_of_maxtexts_converter(fixture, folder_of, written,
     for key, expected in theirs.items():
         module = key.split(".")[-2]
         expected = expected[: len(ours[key])] if module == "token_embedder" else expected
-        np.testing.assert_allclose(ours[key], expected * mended.get((name, module), 1), rtol=1e-6, err_msg=key)
+        np.testing.assert_allclose(
+            ours[key], expected * mended.get((name.removesuffix("_vision"), module), 1), rtol=1e-6, err_msg=key
+        )
 
 
 def test_the_tables_get_maxtexts_size_and_come_back(folder_of, tmp_path, monkeypatch):
@@ -109,8 +111,8 @@ def test_a_family_that_is_not_covered_is_refused(model_folder, tmp_path):
 @pytest.mark.skipif(not cases.PYTHON, reason="SFT_MAXTEXT_PYTHON names no Python with MaxText")
 def test_maxtext_gives_our_logits_from_our_exports_and_trains_them(folder_of, finetune, tmp_path, logs):
     """MaxText gets the keys that each export prints."""
-    exports = {}
-    for name in cases.MODELS:
+    exports, names = {}, [name for name in cases.MODELS if name != "gemma3_vision"]
+    for name in names:
         for scan_layers in (True, False):
             folder = tmp_path / f"{name}-{scan_layers}"
             exports[folder] = write({"model": folder_of(name, True)}, folder, scan_layers).commands(str(folder), "")[0]
@@ -129,7 +131,7 @@ def test_maxtext_gives_our_logits_from_our_exports_and_trains_them(folder_of, fi
     cases.run_maxtext(jobs, tmp_path)
 
     gaps = {}
-    for name in cases.MODELS:
+    for name in names:
         ours = cases.our_logits({"model": folder_of(name, True)})
         gaps |= {x.name: np.abs(np.load(x / "logits.npy") - ours).max() for x in tmp_path.glob(f"{name}-*")}
     for path in ("tuned/0/items", "pretrain/run/checkpoints/1/items", "finetune/run/checkpoints/2/model_params"):

@@ -13,14 +13,15 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import sft
+from sft.hf.changes import common_name
 from sft.models.families.gemma import GEMMA3_IN_MAXTEXT
 from sft.models.families.maxtext import Stored
 from sft.models.maxtext_format import Place
-from sft.setup.load import download_base
+from sft.setup.load import download_base, with_tower
 from sft.setup.settings import for_training
 from sft.setup.weights import load_base
 from sft.storage import remote
-from tests import reference, tiny
+from tests import reference, tiny, vision
 from tests.maxtext import cases
 
 
@@ -31,9 +32,13 @@ def files_of(keys):
 @pytest.mark.parametrize("fixture", cases.CONVERTED)
 def test_a_converted_checkpoint_gives_back_the_tensors_that_went_in(fixture, keys_of, folder_of):
     read, original = files_of(keys_of(fixture)), files_of({"model": folder_of(fixture.partition("-")[0], True)})
-    assert read.tensors.keys() == original.tensors.keys()
-    for name in original.tensors:
-        np.testing.assert_allclose(read.read(name), original.read(name), rtol=1e-6, err_msg=name)
+    read, original = (
+        {common_name(name): files.values(x) for name, x in (files.tensors | files.others).items()}
+        for files in (read, original)
+    )
+    assert read.keys() == original.keys()
+    for name, expected in original.items():
+        np.testing.assert_allclose(read[name], expected, rtol=1e-6, err_msg=name)
 
 
 @pytest.mark.parametrize("fixture", tiny.in_ci(cases.CONVERTED, "llama3-scanned"))
@@ -69,6 +74,7 @@ def test_any_region_of_a_tensor_is_decoded_from_its_own_part_of_the_array(data, 
         ("llama3-scanned", {"ici_tensor_parallelism": 4}),  # Splits the keys' heads.
         ("gemma3-scanned", {"ici_tensor_parallelism": 2}),
         ("qwen3_moe-scanned", {"ici_expert_parallelism": 2, "ici_tensor_parallelism": 2}),
+        ("gemma3_vision-unscanned", {"ici_tensor_parallelism": 2, "freeze_vision_encoder_params": False}),
         ("mixtral-unscanned", {"ici_expert_parallelism": 4}),
     ],
 )
@@ -183,6 +189,8 @@ def test_gemma3s_text_model_is_read_under_its_multimodal_config_and_gets_back_it
     np.testing.assert_array_equal(table[:40], files_of(keys).read("model.embed_tokens.weight"))
     assert len(table) == 56 and not table[40:].any()
     assert not spec.base.is_wrapped and spec.base.published_config["architectures"] == ["Gemma3ForCausalLM"]
+    with pytest.raises(sft.UserError, match=r"load_parameters_path=.* holds no vision tower"):
+        with_tower(spec.base, spec.config)
 
 
 @pytest.mark.exhaustive
@@ -229,3 +237,20 @@ def test_such_a_run_resumes_and_loads_and_its_adapter_names_no_other_base(finetu
     for model in (sft.load(whole), on_base):
         loss = model.evaluate(eval_file=eval_chats)["eval/avg_loss"]
         assert loss == pytest.approx(tiny.column(whole, "eval/avg_loss")[-1], rel=1e-4)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("freeze", [True, False])
+def test_gemma3_trains_on_images_from_a_checkpoint_with_a_tower_and_exports_it(freeze, finetune, tmp_path):
+    model = vision.save_model("gemma3", tmp_path / "model")
+    chats = vision.write_chats(tmp_path, vision.conversations())
+    keys = {"train_file": chats, "eval_file": chats, "freeze_vision_encoder_params": freeze, "max_target_length": 128}
+    first = finetune(**keys, model=model, enable_checkpointing=True, run_name="first")
+    first.export(tmp_path / "maxtext", format="maxtext")
+    second = finetune(**keys, model=model, load_parameters_path=tmp_path / "maxtext", enable_checkpointing=True)
+    losses = [tiny.column(run, "eval/avg_loss") for run in (first, second)]
+    assert losses[1][0] == pytest.approx(losses[0][1], rel=1e-4) != losses[0][0]
+    second.export(tmp_path / "tuned")
+    loader = transformers.AutoModelForImageTextToText
+    _, loading = loader.from_pretrained(tmp_path / "tuned", output_loading_info=True)
+    assert not loading["missing_keys"] and not loading["unexpected_keys"]

@@ -15,6 +15,8 @@ from tests.maxtext import cases
 
 GEMMA = {"sliding_window_size": 5, "vocab_size": 48}  # MaxText pads Gemma's table.
 EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "base_moe_mlp_dim": 8}
+TOWER = {"hidden_size_for_vit": 8, "intermediate_size_for_vit": 12, "num_hidden_layers_for_vit": 2}
+TOWER |= {"num_attention_heads_for_vit": 2, "image_size_for_vit": 32, "patch_size_for_vit": 2, "conv_stride_for_vit": 2}
 KEYS = {
     "llama2": {"model_name": "llama2-7b"},
     "llama3": {"model_name": "llama3.1-8b"},
@@ -22,6 +24,7 @@ KEYS = {
     "mixtral": {"model_name": "mixtral-8x7b"} | EXPERTS,
     "gemma2": {"model_name": "gemma2-2b", "base_num_decoder_layers": 2} | GEMMA,
     "gemma3": {"model_name": "gemma3-4b"} | GEMMA,
+    "gemma3_vision": {"model_name": "gemma3-4b", "use_multimodal": True} | GEMMA | TOWER,
     "qwen2": {"model_name": "qwen2.5-7b"},
     "qwen3": {"model_name": "qwen3-0.6b"},
     "qwen3_moe": {"model_name": "qwen3-30b-a3b"} | EXPERTS,
@@ -45,8 +48,10 @@ def save_for_converter(name, folder):
     model.save_pretrained(folder)
     if name == "gemma3":  # The converter takes only the multimodal model.
         transformers.Gemma3Config(text_config=model.config).save_pretrained(folder)
-        tensors = safetensors.numpy.load_file(folder / "model.safetensors")
-        renamed = {key.replace("model.", "model.language_model.", 1): x for key, x in tensors.items()}
+    if name.startswith("gemma3"):  # It takes the names that the tensors have in memory.
+        tensors = {key: x.detach().numpy() for key, x in model.named_parameters()}
+        old, new = ("model.", "model.language_model.") if name == "gemma3" else ("_tower.", "_tower.vision_model.")
+        renamed = {key.replace(old, new, 1): x for key, x in tensors.items()}
         safetensors.numpy.save_file(renamed, folder / "model.safetensors")
 
 
@@ -56,7 +61,7 @@ def conversions(scratch):
     for fixture in cases.CONVERTED:
         name, _, layout = fixture.partition("-")
         keys = keys_of(name, layout) | {"base_output_directory": scratch / "fixtures" / fixture}
-        keys |= AS_FOR_PATHWAYS if fixture == "qwen3-unscanned" else {}
+        keys |= AS_FOR_PATHWAYS if fixture in ("qwen3-unscanned", "gemma3_vision-unscanned") else {}
         converter = "convert_by_script" if name in ("llama2", "mistral") else "convert"
         yield {"do": converter, "keys": keys, "model": scratch / "models" / name}
 

@@ -70,7 +70,8 @@ def text_config(hf_config: dict[str, Any]) -> dict[str, Any]:
 def text_only_config(hf_config: dict[str, Any]) -> dict[str, Any]:
     """The `config.json` of a folder that holds only the text model."""
     text = text_config(hf_config)
-    return text if text is hf_config else text | {"architectures": TEXT_CLASSES.get(text["model_type"])}
+    classes = None if text is hf_config else TEXT_CLASSES.get(text["model_type"])
+    return text | {"architectures": classes} if classes else text
 
 
 def read_architecture(hf_config: dict[str, Any], where: str) -> tuple[Family, ModelSpec]:

@@ -202,5 +202,9 @@ class Family:
             return replace(self, weights={**self.weights, **self.other_experts})
         return self
 
+    def with_tower(self, names: Mapping[str, str]) -> "Family":
+        """The family with a vision tower in its table. `names` are the tower's `weights()`."""
+        return replace(self, weights={**self.weights, **{f"tower.{path}": name for path, name in names.items()}})
+
     def unused_tensors(self, model: spec.ModelSpec) -> str:
         return rf"rotary_emb\.inv_freq$|{VISION_TENSORS}|{self.other_tensors(model)}"

@@ -6,7 +6,7 @@ from typing import Any
 
 import ml_dtypes
 
-from sft.models.families import maxtext
+from sft.models.families import gemma3_vision, maxtext
 from sft.models.families.common import USUAL_DEFAULTS, USUAL_WEIGHTS, Family, HfConfig
 from sft.models.mixers.attention import AttentionMixer
 from sft.models.spec import LayerSpec, MlpSpec, ModelSpec, NormSpec
@@ -99,9 +99,10 @@ GEMMA2_IN_MAXTEXT = maxtext.MaxTextFormat(
     vocab_sizes={256000: 256128},
 )
 GEMMA3_IN_MAXTEXT = maxtext.MaxTextFormat(
-    MAXTEXT_WEIGHTS | {"embedding": GEMMA3_EMBEDDING},
+    MAXTEXT_WEIGHTS | {"embedding": GEMMA3_EMBEDDING} | gemma3_vision.MAXTEXT_WEIGHTS,
     _gemma3_maxtext_keys,
     slides=(True, True, True, True, True, False),
+    multimodal_key=gemma3_vision.published_key,
     fixed_norm_eps=1e-6,
     vocab_sizes={262208: 262144},
 )

@@ -9,10 +9,14 @@ from sft.models.spec import AttentionSpec, ModelSpec
 
 @dataclass(frozen=True)
 class Stored:
-    """MaxText's array `name` holds `parameter * scale + offset`, with a matrix's two axes swapped if `transposed`."""
+    """MaxText's array `name` holds `parameter * scale + offset`, with the axes reversed if `transposed`."""
 
     name: str
     transposed: bool = True
+    axes: tuple[int, ...] | None = None
+    """Our axes in MaxText's order, for an order that is neither of those."""
+    has_unit_axis: bool = False
+    """The array has a further first axis, of length 1."""
     heads_axis: int | None = None
     """The axis of ours that MaxText splits in two: the heads, and a head's values."""
     rotated: bool = False
@@ -26,13 +30,16 @@ class Stored:
 @dataclass(frozen=True)
 class MaxTextFormat:
     weights: Mapping[str, Stored]
-    """By our parameter's path. The name of a layer's array is the one within its layer."""
+    """By our parameter's path. The name of a layer's array is the one within its layer, and in a vision tower's `{}`
+    is the number of its block."""
     keys: Callable[[ModelSpec], dict[str, Any]]
     """The `model_name` of a MaxText model of this family, and the keys that only this family has."""
     slides: tuple[bool, ...] = (False,)
     """The pattern of layers that MaxText repeats and scans: whether each has a sliding window."""
     suffixes: tuple[str, ...] = ("",)
     """With several, that many layers are one in MaxText, and each one's modules end in its suffix."""
+    multimodal_key: Callable[[str], str] | None = None
+    """For a family whose `weights` have a vision tower: the key of a tensor in the published multimodal files."""
     fixed_norm_eps: float | None = None
     """For a family whose layers ignore `normalization_layer_epsilon`."""
     vocab_sizes: Mapping[int, int] = field(default_factory=dict)
