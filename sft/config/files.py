@@ -1,5 +1,7 @@
 """Reading YAML: the user's, and the presets, rules and recipes that ship in configs/."""
 
+import copy
+import functools
 import re
 from importlib import resources
 from pathlib import Path
@@ -43,6 +45,11 @@ def read_yaml(path: str | Path) -> dict[str, Any]:
 
 
 def shipped(name: str) -> Any:
+    return copy.deepcopy(_parse_shipped(name))
+
+
+@functools.cache
+def _parse_shipped(name: str) -> Any:
     return yaml.safe_load((resources.files("sft.configs") / f"{name}.yml").read_text(encoding="utf-8"))
 
 

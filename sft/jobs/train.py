@@ -68,9 +68,12 @@ class Attempt:
     manifest: Manifest
 
 
-def train(settings: Settings, objects: Objects, started: float, reuse: Reuse | None = None) -> Path:
-    """Trains or resumes, and returns the run's location. `started` is the `time.perf_counter()` of the command."""
-    run, spec, data, manifest = _find_run(settings, objects, reuse or Reuse())
+def train(settings: Settings, objects: Objects, started: float, sweep: Reuse | None = None) -> Path:
+    """Trains or resumes, and returns the run's location. `started` is the `time.perf_counter()` of the command.
+
+    `sweep` is given for a trial, and has what the trials before it made.
+    """
+    run, spec, data, manifest = _find_run(settings, objects, sweep or Reuse())
     with fail_together():
         attempt = _plan_attempt(spec, data, objects, run, manifest)
     _check_hosts_agree(attempt)
@@ -80,6 +83,8 @@ def train(settings: Settings, objects: Objects, started: float, reuse: Reuse | N
         if on_leader(lambda: _is_finished(run.folder, attempt)):
             log.info("This run is already finished, so nothing was changed. Change run_name to train again.")
             return run.folder.location
+        if not sweep:
+            on_leader(lambda: resume.name_near_match(run, attempt.settings, attempt.manifest))
         _run_attempt(attempt, run.folder, objects, started)
     wait_for_all("finished")
     return run.folder.location
@@ -133,8 +138,7 @@ def _resolve_for(
         revisions=resume.asked_revisions(settings, run),
         stages=records,
     )
-    spec = resolve(settings, jax.devices(), objects=objects, run=run)
-    return replace(spec, job=replace(spec.job, reuse=reuse)), manifest
+    return resolve(settings, jax.devices(), objects=objects, run=run, reuse=reuse), manifest
 
 
 def _with_pinned_commits(spec: RunSpec) -> RunSpec:

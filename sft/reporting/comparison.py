@@ -25,7 +25,7 @@ UNCOMPARED_KEYS = {"run_name", "base_output_directory", "hf_access_token", *PROC
 # Two runs that agree in these, and have other tokens, were given other versions of the data.
 READING_KEYS = {*ModelKeys.model_fields, *DataKeys.model_fields, "eval_steps"}
 READING_KEYS -= {"init_weights_seed", "data_shuffle_seed", "dtype", "weight_dtype", "attention", "remat_policy"}
-LONGEST_VALUE = 40
+LONGEST_VALUE, LONGEST_LABEL = 40, 60
 
 
 @dataclass(frozen=True)
@@ -42,6 +42,7 @@ class Standing:
     drift: float | None
     keys: dict[str, Any]
     """Its values of the keys that differ among the runs."""
+    keys_as_text: str = ""
 
     @classmethod
     def of(cls, run: StoredRun) -> "Standing":
@@ -98,7 +99,10 @@ def rank(folders: Iterable[RunFolder]) -> list[Standing]:
 
     found.sort(key=place)
     keys = _differing_keys([standing.run for standing in found])
-    return [replace(standing, keys=own) for standing, own in zip(found, keys, strict=True)]
+    return [
+        replace(standing, keys=own, keys_as_text=text)
+        for standing, own, text in zip(found, keys, _keys_as_text(keys), strict=True)
+    ]
 
 
 def table(standings: Sequence[Standing]) -> Table:
@@ -112,7 +116,7 @@ def table(standings: Sequence[Standing]) -> Table:
     columns["at step"] = [f"{x.best_line['step']}/{x.last_values['step']}" if x.best_line else None for x in standings]
     columns["last train loss"] = [None if x.best_line else x.last_values.get("learning/loss") for x in standings]
     columns["drift"] = [x.drift for x in standings]
-    columns["what differs"] = [text or None for text in _keys_as_text(standings)]
+    columns["what differs"] = [x.keys_as_text or None for x in standings]
     columns = {title: cells for title, cells in columns.items() if any(cell is not None for cell in cells)}
     rows = [[_cell(value) for value in row] for row in zip(*columns.values(), strict=True)]
 
@@ -122,6 +126,19 @@ def table(standings: Sequence[Standing]) -> Table:
     if len({x.run.manifest.eval_data for x in scored} - {None}) > 1:
         notes.append("The runs were not all scored on the same eval tokens, so their scores may not be comparable.")
     return Table(list(columns), rows, notes)
+
+
+def labels(standings: Sequence[Standing]) -> dict[RunFolder, str]:
+    """What to call each run. A default name ends in a hash, so the keys say more, if they are few and tell it apart."""
+    names, texts = Counter(x.name for x in standings), Counter(x.keys_as_text for x in standings)
+
+    def label(standing: Standing) -> str:
+        name, text = standing.name, standing.keys_as_text
+        if re.search(r"-[0-9a-f]{6}(-\d+)?$", name) and 0 < len(text) <= LONGEST_LABEL and texts[text] == 1:
+            return text
+        return name if names[name] == 1 else str(standing.run.folder.location)
+
+    return {standing.run.folder: label(standing) for standing in standings}
 
 
 def _criterion(ranking: Ranking) -> tuple[str, bool]:
@@ -158,11 +175,11 @@ def _short_digest(description: str | None) -> str | None:
     return found[0][:6] if found else None
 
 
-def _keys_as_text(standings: Sequence[Standing]) -> list[str]:
+def _keys_as_text(keys: Sequence[dict[str, Any]]) -> list[str]:
     """Each run's keys as on a command line, but for those that it leaves unset."""
-    words: list[list[str]] = [[] for _ in standings]
-    for key in standings[0].keys:
-        texts = {number: _as_text(x.keys[key]) for number, x in enumerate(standings) if x.keys[key] not in (None, [])}
+    words: list[list[str]] = [[] for _ in keys]
+    for key in keys[0] if keys else ():
+        texts = {number: _as_text(own[key]) for number, own in enumerate(keys) if own[key] not in (None, [])}
         for number, text in zip(texts, _shortened(list(texts.values())), strict=True):
             words[number].append(f"{key}={shlex.quote(text) if ' ' in text else text}")
     return [" ".join(own) for own in words]

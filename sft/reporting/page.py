@@ -14,7 +14,7 @@ from sft.metrics.answers import Answer
 from sft.metrics.best import Ranking, is_loss, is_score
 from sft.metrics.scores import class_scores
 from sft.rendering.images import ImageFile
-from sft.reporting import render
+from sft.reporting import comparison, render
 from sft.reporting.charts import chart, loss_chart
 from sft.storage.run_folder import RunFolder
 from sft.storage.stored import StoredRun
@@ -151,14 +151,16 @@ def add_images(examples: list[dict[str, Any]], images: Sequence[Sequence[ImageFi
 
 
 def report(folders: Sequence[RunFolder]) -> str:
-    names = [folder.path.name for folder in folders]
-    runs = [RunRecord.of(f, str(f.location) if names.count(f.path.name) > 1 else None) for f in folders]
+    standings = comparison.rank(folders) if folders[1:] else []
+    labels = comparison.labels(standings)
+    runs = [RunRecord.of(folder, labels.get(folder)) for folder in folders]
+    ranking = standings and (comparison.table(standings), [folders.index(x.run.folder) for x in standings])
     keys = dict.fromkeys(key for run in runs for line in run.lines for key in line)
     scores = [(f"Eval {key[5:].replace('_', ' ')}", key, is_loss(key)) for key in keys if is_score(key)]
     charts = [
         chart(title, [(run.lines, key) for run in runs], may_be_log) for title, key, may_be_log in scores + CHARTS
     ]
-    return render("page", runs, _figures(runs), list(filter(None, charts)), _settings(runs), _examples(runs))
+    return render("page", runs, _figures(runs), list(filter(None, charts)), _settings(runs), _examples(runs), ranking)
 
 
 def summary(folder: RunFolder) -> str:

@@ -18,6 +18,7 @@ from sft.metrics.scores import own_functions
 from sft.models.families import read_architecture
 from sft.setup import held_out, lengths
 from sft.setup.load import build_model
+from sft.setup.reuse import frozen_weights_key
 from sft.setup.run_spec import BaseModel, ModelOptions, RunSpec
 from sft.storage.manifest import DataRecord, LoraRecord, Manifest, ModelRecord, TrainingRecord, differences
 from sft.storage.run_folder import file_digest
@@ -36,8 +37,9 @@ def stored_settings(spec: RunSpec) -> dict[str, Any]:
 
 def inputs(spec: RunSpec, data: Data) -> dict[str, Any]:
     """The fields of the manifest that must stay the same for a step to have the same weights and batch."""
+    key = frozen_weights_key(spec.config), spec.options
     return {
-        "model": model_record(spec.base, spec.options),
+        "model": spec.reuse.get("model record", key, lambda: model_record(spec.base, spec.options)),
         "teacher": spec.teacher and model_record(*spec.teacher),
         "training": _training_record(spec, data),
         "lengths": lengths.as_recorded(spec, data),

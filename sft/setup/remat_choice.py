@@ -9,6 +9,7 @@ from sft.data.batching.batches import BatchShape
 from sft.setup import memory
 from sft.setup.estimate import StepEstimate
 from sft.setup.load import build_model
+from sft.setup.reuse import train_step_key
 from sft.setup.run_spec import RunSpec
 from sft.sharding import Layout
 from sft.training.optimizer import state_shapes
@@ -18,6 +19,8 @@ from sft.training.optimizer import state_shapes
 SHARE_FOR_MINIMAL = {"gpu": 2 / 3, "tpu": 1 / 2}
 # Offloading slows every step, so it is kept for a run whose estimate is within its own error of the limit.
 SHARE_WITHOUT_OFFLOAD = 0.95
+# The fields of a `RunSpec` that `_with_first_fit` sets.
+ESTIMATED = ("options", "offloads_optimizer", "needed_memory", "needed_host_memory")
 
 
 class Choice(NamedTuple):
@@ -27,7 +30,16 @@ class Choice(NamedTuple):
 
 def with_memory_estimate(spec: RunSpec) -> RunSpec:
     """Decides `remat_policy=auto` and an unset `optimizer_memory_host_offload` by the estimate, too."""
-    return _with_first_fit(spec, _choices(spec))
+    # A job is estimated again whenever more is known of it, and a sweep's trials ask the same questions.
+    known = spec.reuse.get("memory estimates", None, list)
+    key = train_step_key(spec.config), spec.options, spec.train_shape, spec.eval_shape
+    key += spec.base.spec, spec.teacher and (spec.teacher.base.spec, spec.teacher.options)
+    found = next((estimated for other, estimated in known if other == key), None)
+    if found is None:
+        fitted = _with_first_fit(spec, _choices(spec))
+        found = {name: getattr(fitted, name) for name in ESTIMATED}
+        known.append((key, found))
+    return replace(spec, **found)
 
 
 def remat_policy_at(spec: RunSpec, length: int) -> str:

@@ -22,6 +22,7 @@ from sft.setup import kernel_choice, memory, memory_advice, vocabulary
 from sft.setup.load import download_base, known_base
 from sft.setup.objective import choose_objective
 from sft.setup.remat_choice import with_memory_estimate
+from sft.setup.reuse import Reuse
 from sft.setup.run_spec import BaseModel, Job, ModelOptions, RunSpec, Teacher
 from sft.setup.settings import Settings, with_possible_sharing
 from sft.sharding import Layout, checks
@@ -38,6 +39,7 @@ def resolve(
     objects: Objects | None = None,
     run: StoredRun | None = None,
     device_memory: float | None = None,
+    reuse: Reuse | None = None,
 ) -> RunSpec:
     """Decides every `auto`, and refuses a job that cannot be laid out or will not fit.
 
@@ -46,7 +48,7 @@ def resolve(
     """
     config, objects = settings.config, objects or Objects()
     available = device_memory or memory.device_memory(jax.local_devices()[0])
-    job = Job(devices, available, trains, objects.optimizer, objects.objective)
+    job = Job(devices, available, trains, objects.optimizer, objects.objective, reuse=reuse)
     if not device_memory:
         job = replace(job, host_memory=memory.host_share())
     if run and run.has_checkpoints and run.manifest.model and (trained := run.manifest.model.lora):

@@ -50,7 +50,7 @@ WAY_OUT = "\nChange run_name to start a new run, or change these back."
 
 
 def find_runs(settings: Settings, stages: Mapping[str, Stage]) -> list[StoredRun]:
-    """The folders that a command may mean. It trains in the first that lacks `has_other_data`, or else in the last.
+    """The folders that a command may mean. It trains in the first for which `has_other_data` is false.
 
     Under a default name, each version of the data has a run: NAME, NAME-2 and so on. Those that have begun come first,
     from the newest, and the last has not begun.
@@ -138,7 +138,6 @@ def is_finished(run: StoredRun, settings: Mapping[str, Any], now: Manifest, step
     if not (run.settings or run.manifest.model):
         if any(not path.name.startswith(".") for path in folder.path.glob("*")):
             raise UserError(f"{folder.location} holds files but no config.yml, so it is not a run. Change run_name.")
-        _name_near_match(folder, settings, now)
         return False
     if not done:
         return False
@@ -248,9 +247,12 @@ def _changed_settings(run: StoredRun, settings: Mapping[str, Any], now: Manifest
     return changed
 
 
-def _name_near_match(folder: RunFolder, settings: Mapping[str, Any], now: Manifest) -> None:
+def name_near_match(run: StoredRun, settings: Mapping[str, Any], now: Manifest) -> None:
     """A default name ends in a hash of the keys, so changing one starts a new run where the user may mean the old."""
-    if folder.mirror or not (name := re.fullmatch(r"(.*-)[0-9a-f]{6}", folder.path.name)):
+    folder = run.folder
+    if run.settings or run.manifest.model or folder.mirror:
+        return
+    if not (name := re.fullmatch(r"(.*-)[0-9a-f]{6}", folder.path.name)):
         return
     for path in sorted(folder.path.parent.glob(f"{glob.escape(name[1])}??????*/"), key=os.path.getmtime, reverse=True):
         try:

@@ -93,6 +93,7 @@ def test_adapters_share_their_base_and_a_trial_is_the_run_of_its_own_command(key
     trial = by_name(sft.run_sweep(**keys | {"learning_rate": [0.1, keys["learning_rate"]]}))[alone.path.name]
     assert tiny.learning(trial) == tiny.learning(alone) and trial.answers == alone.answers
     assert trial.answers["examples"] and reads < calls["_sharded"] < 2 * reads
+    assert "This is a new run" not in logs.text
     assert sft.finetune(**keys).path == trial.path and "already finished" in logs.text
 
 

@@ -92,13 +92,14 @@ def test_long_and_hostile_text_stays_text_on_one_line(tmp_path):
 
 
 def test_the_report_takes_a_parent_folder_and_neither_command_loads_jax(tmp_path):
-    record(tmp_path, "first", [2.0], learning_rate=0.1)
+    record(tmp_path, "first-0abc12", [2.0], learning_rate=0.1)
     record(tmp_path, "second", [1.0], learning_rate=0.2)
     code = f"import sys, sft.report, sft.runs; assert sft.report.main([{str(tmp_path)!r}]) == 0"
     code += f"; assert sft.runs.main(['base_output_directory={tmp_path}']) == 0 and 'jax' not in sys.modules"
     subprocess.run([sys.executable, "-c", code], cwd=tiny.ROOT, check=True)
     page = (tmp_path / "report.html").read_text()
-    assert page.index("second") < page.index("first")
+    assert page.index("second") < page.index("first-0abc12")
+    assert "<title>second, learning_rate=0.1:" in page  # Its keys stand for a name that is a hash.
 
 
 @pytest.mark.parametrize(

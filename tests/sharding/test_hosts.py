@@ -239,6 +239,16 @@ def test_two_processes_train_and_restore_dora_and_new_tokens_as_one_does(finetun
     assert tiny.column(restored, "eval/avg_loss")[0] == pytest.approx(losses[-1], rel=1e-5)
 
 
+@pytest.mark.exhaustive
+def test_two_processes_sweep_past_a_divergence_and_write_one_report(keys, trained_once):
+    with two_hosts(keys | {"learning_rate": "[1e30, 3e-3]"}, command="sweep") as processes:
+        leader, follower = endings(processes)
+    assert (leader[2], follower[2]) == (0, 0) and "The report is" in leader[0] and "report" not in follower[0], leader
+    runs = sft.list_runs(keys["base_output_directory"])
+    assert [row["status"] for row in runs.rows] == ["finished", "failed"]
+    assert tiny.column(runs[0], "learning/loss") == pytest.approx(tiny.column(trained_once, "learning/loss"), rel=1e-4)
+
+
 def test_two_processes_match_pytorch_stop_together_and_resume(keys, chats, eval_chats):
     keys |= {"enable_checkpointing": True, "dcn_data_parallelism": 2, "report_prompts": 2, "report_max_new_tokens": 12}
     folder = RunFolder(keys["base_output_directory"] / "run")

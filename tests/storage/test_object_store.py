@@ -169,3 +169,15 @@ def test_an_export_and_a_report_go_to_a_store_and_no_url_becomes_a_folder(
         for key in ("base_output_directory", "jax_cache_dir", "data_cache_dir"):
             assert train.main(["model=a/b", f"{key}={url}"]) == 2 and f"{key}={url}" in capsys.readouterr().err
     assert not list(tmp_path.glob("*:"))
+
+
+def test_the_runs_in_a_store_are_listed_and_reported_and_an_export_beside_them_is_not_fetched(
+    trained_once, bucket, outage
+):
+    for name in ("first", "second"):
+        shutil.copytree(trained_once.path, bucket / name)
+    (bucket / "export").mkdir()
+    (bucket / "export/model.safetensors").touch()
+    unused = outage(403, 1, "model.safetensors")
+    assert [run.path.name for run in sft.list_runs(URL)] == ["first", "second"]
+    assert report.main([URL]) == 0 and "second" in (bucket / "report.html").read_text() and unused
