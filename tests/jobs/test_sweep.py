@@ -133,6 +133,7 @@ def test_a_sweep_in_which_all_diverge_fails_and_leaves_its_report(keys):
         ({"enable_data_shuffling": True, "lr_schedule_type": "cosine"}, "data_shuffle_seed", [0, 1]),
         ({"lr_schedule_type": "cosine", "opt_type": "muon", "trainable_parameters_mask": "mlp"}, "steps", [2, 4]),
         ({}, "adam_weight_decay", [0.0, 5.0]),
+        ({"streaming": True}, "learning_rate", [0.1, 0.01]),
     ],
 )
 def test_any_axis_gives_the_runs_that_are_made_alone(keys, tmp_path, fixed, axis, values):
