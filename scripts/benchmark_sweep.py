@@ -40,7 +40,7 @@ def start_up(runs: list[sft.Run]) -> list[float]:
     return [run.summary["seconds"]["startup"] + run.summary["seconds"]["compile"] for run in runs]
 
 
-def losses(runs: list[sft.Run]) -> list[list[float]]:
+def losses(runs: list[sft.Run]) -> list[list[float | None]]:
     return [[line.get("learning/loss", line.get("eval/avg_loss")) for line in run.metrics] for run in runs]
 
 

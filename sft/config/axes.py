@@ -17,7 +17,7 @@ def find_axes(keys: Mapping[str, Any]) -> dict[str, list[Any]]:
             continue
         if isinstance(value, str) and value.lstrip().startswith("["):
             value = parse_yaml(value, key)
-        elif hasattr(value, "tolist"):
+        elif not isinstance(value, str) and hasattr(value, "tolist"):
             value = value.tolist()  # From NumPy, such as `logspace`.
         if isinstance(value, Iterable) and not isinstance(value, str | Mapping):
             axes[key] = list(value)

@@ -32,7 +32,7 @@ def with_memory_estimate(spec: RunSpec) -> RunSpec:
     """Decides `remat_policy=auto` and an unset `optimizer_memory_host_offload` by the estimate, too."""
     # A job is estimated again whenever more is known of it, and a sweep's trials ask the same questions.
     known = spec.reuse.get("memory estimates", None, list)
-    key = train_step_key(spec.config), spec.options, spec.train_shape, spec.eval_shape
+    key = train_step_key(spec.config), spec.job, spec.options, spec.train_shape, spec.eval_shape
     key += spec.base.spec, spec.teacher and (spec.teacher.base.spec, spec.teacher.options)
     found = next((estimated for other, estimated in known if other == key), None)
     if found is None:

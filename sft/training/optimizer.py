@@ -58,8 +58,9 @@ def create_optimizer(config: OptimizerKeys, schedule: optax.Schedule, own: Any =
     scheduled = _whole_optimizer(config, schedule, own)
 
     def update(updates: Any, state: Any, params: Any = None, *, learning_rate: Any = None, **extra: Any) -> Any:
-        takes_rate = own is None and learning_rate is not None
-        optimizer = _whole_optimizer(config, lambda _: learning_rate, None) if takes_rate else scheduled
+        optimizer = scheduled
+        if own is None and learning_rate is not None:
+            optimizer = _whole_optimizer(config, optax.constant_schedule(learning_rate), None)
         return optimizer.update(updates, state, params, **extra)
 
     return optax.GradientTransformationExtraArgs(scheduled.init, update)

@@ -70,8 +70,9 @@ class TrainStep:
 
         jitted = jax.jit(train_step, donate_argnums=(0, 1), keep_unused=True, out_shardings=out_shardings)
         self._jitted_step, self._jitted, self._shape, self._precision = step, jitted, shape, model.base.precision
+        self._counter = optimizer.step
         with layout.active():
-            self._schedule = schedule and _compile_schedule(schedule, self._optimizer["step"].get_raw_value(), layout)
+            self._schedule = schedule and _compile_schedule(schedule, self._counter.get_raw_value(), layout)
         self.programs: dict[tuple[int, int], Any] = {} if programs is None else programs
         """By microbatches and row length: the compiled step, and the shapes of the buffers that it recycles."""
         for length, remat_policy in sorted(self._remat_policies.items()):
@@ -99,7 +100,7 @@ class TrainStep:
             self._donated, self._latest_size = None, size
         program, shapes = self.programs[size]
         donated = self._donated or [jnp.empty(x.shape, x.dtype, device=x.sharding) for x in shapes]
-        rate = self._schedule and self._schedule(self._optimizer["step"].get_raw_value())
+        rate = self._schedule and self._schedule(self._counter.get_raw_value())
         inputs = (self._trained, self._optimizer, self._healthy), self._frozen, tokens, rate
         self._donated, (trained, optimizer, self._healthy), metrics = program(donated, *inputs)
         # `nnx.split` shares variables with the model and the optimizer, so this updates both in place.

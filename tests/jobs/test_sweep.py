@@ -86,6 +86,19 @@ def test_a_sweep_survives_a_divergence_and_a_signal_and_its_last_trial_equals_a_
     assert str(report) in output.out and all(name in report.read_text() for name in by_name(runs))
 
 
+def test_a_trial_holds_no_array_of_the_one_before(keys, monkeypatch):
+    live, call = [], TrainStep.__call__
+
+    def measuring(*arguments):
+        live.append(sum(array.nbytes for array in jax.live_arrays() if array.ndim > 1 and array.dtype == "float32"))
+        return call(*arguments)
+
+    monkeypatch.setattr(TrainStep, "__call__", measuring)
+    sft.run_sweep(**keys | {"steps": 1, "learning_rate": [1e30, 1e-3, 1e-2], "enable_checkpointing": False})
+    weights_bytes = sum(path.stat().st_size for path in keys["model"].glob("*.safetensors"))
+    assert len(live) == 3 and max(live) - live[0] < weights_bytes / 4
+
+
 def test_adapters_share_their_base_and_a_trial_is_the_run_of_its_own_command(keys, calls, tmp_path, logs):
     keys |= {"run_name": None, "lora": True, "report_prompts": 1, "report_max_new_tokens": 64, "steps": 2}
     alone = sft.finetune(**keys | {"base_output_directory": tmp_path / "alone"})
