@@ -3,7 +3,7 @@
 import copy
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import jax
@@ -57,23 +57,24 @@ class GeneralPrompts:
         plain.system_prompt = None
         self._prompts = [plain.prompt_ids([{"role": "user", "content": text}]) for text in GENERAL_PROMPTS]
 
-    def answers(self, model: Decoder, should_stop: Callable[[], bool]) -> list[Completion] | None:
-        """Greedy, and as far as they got before `should_stop`. None if some had not begun by then."""
+    def answers(self, model: Decoder, numbers: Iterable[int], should_stop: Callable[[], bool]) -> dict[int, Completion]:
+        """To the prompts with these numbers: greedy, and as far as each got before `should_stop`."""
         sampling, latest = Sampling(min(ANSWER_TOKENS, self._spec.config.report_max_new_tokens)), {}
-        requests = [Request(number, prompt, sampling) for number, prompt in enumerate(self._prompts)]
+        requests = [Request(number, self._prompts[number], sampling) for number in numbers]
         for grown in Engine.for_run(self._spec, model, self._stops).run(requests):
             latest |= {completion.number: completion for completion in grown}
             if should_stop():
                 break
-        return sorted(latest.values()) if len(latest) == len(requests) else None
+        return latest
 
-    def drift(self, base: Decoder, tuned: Decoder, answers: Sequence[Completion]) -> tuple[float, list[float]]:
+    def drift(self, base: Decoder, tuned: Decoder, answers: Mapping[int, Completion]) -> tuple[float, list[float]]:
         """The mean KL(base ‖ tuned) over all tokens of the base model's `answers`, and over those of each.
 
         Ending an answer counts as one of its tokens.
         """
         sequences, layout = [], self._spec.train_layout
-        for prompt, answer in zip(self._prompts, answers, strict=True):
+        for number, prompt in enumerate(self._prompts):
+            answer = answers[number]
             ids = np.array([*prompt, *answer.tokens, *(self._stops[:1] if answer.finish_reason == "stop" else ())])
             sequences.append((ids, np.arange(len(ids)) >= len(prompt)))
         examples, multiple = Examples.of("general", sequences), SPLASH_MULTIPLE * layout.ways("activation_length")

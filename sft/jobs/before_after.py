@@ -32,7 +32,8 @@ log = logging.getLogger(__name__)
 
 SIDES = ("before", "after")
 # The general prompts come first, and may take this share of each model's `report_seconds`.
-GENERAL_SHARE = 1 / 3
+GENERAL_SHARE = 0.5
+MOST_DRIFTED = 4
 
 
 def write_report(folder: RunFolder) -> None:
@@ -100,23 +101,26 @@ def _fill(
 def _forgetting(
     spec: RunSpec, renderer: Renderer, models: Mapping[str, Decoder], budgets: Mapping[str, TimeBudget]
 ) -> dict[str, Any]:
-    """The drift, and both models' answers to the general prompts, those that drifted most first."""
-    prompts, answers = GeneralPrompts(spec, renderer), {}
-    limit = f"a third of report_seconds={spec.config.report_seconds:g}"
-    for side in SIDES:
-        with budgets[side].spending(GENERAL_SHARE) as should_stop:
-            answers[side] = prompts.answers(models[side], should_stop)
-        if answers[side] is None:
-            return {"notes": [f"No drift was measured, since the general prompts got no answers within {limit}."]}
-    drift, of_each = prompts.drift(models["before"], models["after"], answers["before"])
-    examples = [{"prompt": prompt, "drift": value} for prompt, value in zip(GENERAL_PROMPTS, of_each, strict=True)]
-    for side in SIDES:
-        for example, answer in zip(examples, answers[side], strict=True):
-            example[side] = renderer.decode(answer.tokens) + ("" if answer.finish_reason == "stop" else "…")
-    notes = []
-    if not all(answer.finish_reason for side in SIDES for answer in answers[side]):
-        notes.append(f"The answers were cut short at {limit}, so this drift may not compare with another run's.")
-    return {"drift": drift, "examples": sorted(examples, key=lambda example: -example["drift"]), "notes": notes}
+    """The drift, and the general prompts, those that drifted most first. The tuned model answers only those."""
+    prompts, limit = GeneralPrompts(spec, renderer), f"report_seconds={spec.config.report_seconds:g}"
+    with budgets["before"].spending(GENERAL_SHARE) as should_stop:
+        before = prompts.answers(models["before"], range(len(GENERAL_PROMPTS)), should_stop)
+    if len(before) < len(GENERAL_PROMPTS):
+        return {"notes": [f"No drift was measured, since {limit} leaves too little time for the general prompts."]}
+    drift, of_each = prompts.drift(models["before"], models["after"], before)
+    ranked = sorted(before, key=lambda number: (-of_each[number], number))
+    with budgets["after"].spending(GENERAL_SHARE) as should_stop:
+        after = prompts.answers(models["after"], ranked[:MOST_DRIFTED], should_stop)
+
+    examples, notes = [], []
+    for number in ranked:
+        examples.append({"prompt": GENERAL_PROMPTS[number], "drift": of_each[number]})
+        for side, answers in zip(SIDES, (before, after), strict=True):
+            if answer := answers.get(number):
+                examples[-1][side] = renderer.decode(answer.tokens) + ("" if answer.finish_reason == "stop" else "…")
+    if not all(answer.finish_reason for answer in before.values()):
+        notes.append(f"{limit} cut the base model's answers short, so this drift may not compare with another run's.")
+    return {"drift": drift, "examples": examples, "notes": notes}
 
 
 def _eval_answers(

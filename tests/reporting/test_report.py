@@ -49,6 +49,11 @@ def transformers_answer(folder, messages, limit):
     return tokenizer.decode(output[0, ids.shape[1] :])
 
 
+def as_shown(folder, messages):
+    answer = transformers_answer(folder, messages, 12)
+    return answer.removesuffix("<|end|>") if answer.endswith("<|end|>") else answer + "…"
+
+
 @torch.no_grad()
 def pytorch_drift(base, tuned, limit):
     """The mean over all tokens, and each general prompt's."""
@@ -82,12 +87,12 @@ def test_before_and_after_are_what_transformers_answers_with_the_base_and_the_ex
     assert run.summary["drift"] == pytest.approx(drift, rel=1e-3)
     assert {x["prompt"]: x["drift"] for x in general} == pytest.approx(of_each, rel=1e-3)
     assert general[0]["prompt"] == max(of_each, key=of_each.get)
+    assert general[0]["after"] == as_shown(tmp_path / "tuned", [{"role": "user", "content": general[0]["prompt"]}])
 
     suspect = run.answers["suspects"]["rows"][0]
     *asked, reply = json.loads(keys["train_file"].read_text().splitlines()[suspect["line"] - 1])["messages"]
     assert (suspect["file"], suspect["reference"]) == (str(keys["train_file"]), reply["content"])
-    expected = transformers_answer(tmp_path / "tuned", asked, 12)
-    assert suspect["answer"] == (expected.removesuffix("<|end|>") if expected.endswith("<|end|>") else expected + "…")
+    assert suspect["answer"] == as_shown(tmp_path / "tuned", asked)
 
 
 def test_an_untrained_adapter_has_no_drift_and_the_system_prompt_is_left_out(keys, use_devices):
@@ -96,7 +101,7 @@ def test_an_untrained_adapter_has_no_drift_and_the_system_prompt_is_left_out(key
     base, renderer = load_base(spec), load_renderer(spec.config)
     prompts = GeneralPrompts(spec, renderer)
     assert not any("river" in renderer.decode(prompt) for prompt in prompts._prompts)
-    answers = [engine.Completion(number, [7, 8, 9], [], "length") for number in range(len(GENERAL_PROMPTS))]
+    answers = {number: engine.Completion(number, [7, 8, 9], [], "length") for number in range(len(GENERAL_PROMPTS))}
     assert prompts.drift(base, tuned, answers)[0] == 0
 
 
