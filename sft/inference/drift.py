@@ -46,6 +46,8 @@ GENERAL_PROMPTS = (
     "Hello! What can you help me with?",
 )
 ANSWER_TOKENS, SHORTEST_ROW = 32, 256
+# Further digits of a divergence are float32's rounding: equal models differ by about 1e-8.
+DECIMALS = 6
 
 
 class GeneralPrompts:
@@ -85,7 +87,8 @@ class GeneralPrompts:
             tokens = place(batch.tokens, layout)
             with layout.active(), base.precision():
                 by_token = divergences(base, hidden_states(base, tokens), tuned, hidden_states(tuned, tokens), tokens)
-            means[batch.examples] = batch.example_means(np.asarray(by_token)).clip(min=0)  # Rounding may give less.
+            means[batch.examples] = batch.example_means(np.asarray(by_token))
+        means = means.clip(min=0).round(DECIMALS)
         return float(np.average(means, weights=examples.index["supervised"])), means.tolist()
 
 

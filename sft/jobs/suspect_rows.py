@@ -22,7 +22,7 @@ from sft.setup.tokens import stop_ids
 from sft.sharding.hosts import on_leader
 from sft.storage.run_folder import RunFolder
 
-# This share of the rows is named, within these bounds.
+# This share of the rows is named, within these bounds, as far as their losses are above the usual.
 SHARE, FEWEST, MOST = 0.1, 5, 100
 # The first rows are answered, until their references add up to this many tokens.
 ANSWERED_TOKENS = 1024
@@ -68,6 +68,7 @@ class SuspectRows:
         scores, rows = suspects.suspicion(visits, examples), []
         ranked = suspects.most_suspect(scores, examples)
         named = ranked[: int(np.clip(SHARE * len(ranked), FEWEST, MOST))]
+        named = named[scores[named] > 1]
         visits = visits[np.isin(visits["example"], named)]
         for number in named.tolist():
             (source, line), losses = examples.place(number), visits["loss"][visits["example"] == number]

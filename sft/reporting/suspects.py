@@ -8,6 +8,8 @@ from sft.data.examples import Examples
 
 # A loss is compared with those of about this many examples that were trained on at about the same time.
 NEIGHBOURS = 128
+# Below this loss a row is learned, however much lower its neighbours' losses are.
+LEARNED_LOSS = 0.02
 LABEL_SAMPLE, LONGEST_LABEL_TOKENS = 2000, 24
 
 
@@ -22,11 +24,9 @@ def suspicion(visits: np.ndarray, examples: Examples) -> np.ndarray:
     reach = np.clip(np.minimum(places, places[::-1]), NEIGHBOURS // 8, NEIGHBOURS // 2)
     start, stop = np.maximum(places - reach, 0), np.minimum(places + reach + 1, len(losses))
     usual = (sums[stop] - sums[start]) / (stop - start)
-    return _ratio(*(np.bincount(visits["example"], x, len(examples)) for x in (losses, usual)))
-
-
-def _ratio(own: np.ndarray, usual: np.ndarray) -> np.ndarray:
-    return np.divide(own, usual, out=np.full(len(own), np.nan), where=usual > 0)
+    ratios = np.bincount(visits["example"], losses / np.maximum(usual, LEARNED_LOSS), len(examples))
+    counts = np.bincount(visits["example"], minlength=len(examples))
+    return np.divide(ratios, counts, out=np.full(len(examples), np.nan), where=counts > 0)
 
 
 def most_suspect(scores: np.ndarray, examples: Examples) -> np.ndarray:

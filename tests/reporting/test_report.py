@@ -116,13 +116,14 @@ def test_the_report_scores_a_learned_answer_stands_alone_and_escapes_text(finetu
     assert sum(run.summary["seconds"].values()) == pytest.approx(run.summary["wall_seconds"])
 
     suspects = run.answers["suspects"]
-    worst, (conflict,) = suspects["rows"][0], suspects["conflicts"]
+    (worst,), (conflict,) = suspects["rows"], suspects["conflicts"]
     assert [worst[key] for key in ("line", "prompt", "reference", "answer")] == [8, HOSTILE, "<img>", "cat <b>"]
     assert [(reply["text"], reply["rows"]) for reply in conflict["replies"]] == [("cat <b>", 7), ("<img>", 1)]
     assert suspects["confusions"] == [[["<img>", "cat <b>"], 1]]
 
     page = Page((run.path / "report.html").read_text())
-    assert page.tags.count("svg") == 5 and "train_file:8" in page.text and GENERAL_PROMPTS[0] in page.text
+    assert page.tags.count("svg") == 5 and "train_file:8" in page.text
+    assert run.answers["forgetting"]["examples"][0]["prompt"] in page.text
     for part in (HOSTILE, "<i>&", "0/1 → 1/1", "ZeroDivisionError", "duplicates", "learning_rate", "checkpoints"):
         assert part in page.text
     assert "adam_b1" not in page.text
