@@ -484,7 +484,6 @@ class Config(OutputKeys, ShardingKeys, ObjectiveKeys, EvalKeys, OptimizerKeys, B
             "use_dpo": self.use_dpo,
             "distill_on_policy": self.reward and self.distill_on_policy,
             "teacher_model": self.reward and self.teacher_model,
-            "streaming": self.streaming,
             "formatting_func_path": self.formatting_func_path,
             "dataset_type=synthetic": self.dataset_type == "synthetic",
             "sft_train_on_completion_only=false": not self.sft_train_on_completion_only,

@@ -11,6 +11,9 @@ def check_can_stream(config: Config, data: Mapping[str, Any]) -> None:
     """For a job that trains. `data` is what was given from Python, by key."""
     if not config.streaming:
         return
+    if config.samples:
+        key = "reward" if config.reward else "distill_on_policy"
+        raise UserError(f"{key} and streaming cannot be used together. Give only one.")
     if not config.steps:
         raise UserError("streaming=true needs steps, since the length of the data is not known. Set steps.")
     if config.eval_holdout_fraction:

@@ -21,7 +21,7 @@ from sft.data.batching.row_length import choose_row_length
 from sft.data.batching.split import Split
 from sft.data.cache import tokenize_once
 from sft.data.dialects.header import TrainingHeader
-from sft.data.dialects.images import IMAGE_COLUMNS, NO_COLUMN
+from sft.data.dialects.images import IMAGE_COLUMNS, NO_COLUMN, RecordImages
 from sft.data.dialects.shapes import SYSTEM_WORDS
 from sft.data.examples import Examples
 from sft.data.files.cells import plain_value
@@ -153,7 +153,8 @@ def prepare_data(
     if config.is_demo and train:
         log.info("No train_file was given, so this is the demo set: made-up orders to be logged as JSON records.")
     renderer = load_renderer(config, image_sizes)
-    stream, header = None, TrainingHeader(config.train_data_columns, config.prompt_template)
+    images = RecordImages(renderer.processor, config.train_image_column)
+    stream, header = None, TrainingHeader(config.train_data_columns, config.prompt_template, images=images)
     if train and config.streaming:
         whole = inputs["train"]
         sample = take_sample(whole.sources, list(whole.sets.values()) or [range(len(whole.sources))], header)

@@ -68,7 +68,6 @@ def test_held_out_prompts_keep_their_columns_and_an_edited_column_is_other_data(
     [
         ({"use_dpo": True}, "reward and use_dpo"),
         ({"teacher_model": "a/b"}, "reward and teacher_model"),
-        ({"streaming": True, "steps": 2}, "reward and streaming"),
         ({"train_file": None}, "needs prompts"),
         ({"rl.num_generations": 1}, "rl.num_generations=1"),
         ({"reward": [], "distill_on_policy": True}, "needs teacher_model"),

@@ -11,10 +11,12 @@ from pathlib import Path
 
 import datasets
 import fsspec
+import jax
 import numpy as np
 import pyarrow
 import pytest
 from fsspec.implementations.memory import MemoryFileSystem
+from fsspec.spec import AbstractBufferedFile
 from pyarrow import parquet
 
 import sft
@@ -102,7 +104,7 @@ def places(source, found=None):
 
 
 def arrays(found):
-    return [[x.tolist() for x in batch.tokens[:-1] if x is not None] for batch in found]
+    return [[x.tolist() for x in jax.tree.leaves(batch.tokens)] for batch in found]
 
 
 @pytest.mark.parametrize("name", [name for name in FORMATS if not name.endswith(".gz")])
@@ -238,7 +240,12 @@ def bucket(monkeypatch):
             return super()._strip_protocol(path.removeprefix("gs://"))
 
         def _open(self, path, mode="rb", **options):
-            return io.BytesIO(self.store[path].getvalue()) if mode == "rb" else super()._open(path, mode, **options)
+            """To read, the kind of file that gcsfs and the Hub give."""
+            return (
+                AbstractBufferedFile(self, path, block_size=500)
+                if mode == "rb"
+                else super()._open(path, mode, **options)
+            )
 
     monkeypatch.setattr(fsspec, "url_to_fs", lambda url: (Bucket(), Bucket._strip_protocol(url)))
     return Bucket()
@@ -296,6 +303,7 @@ def test_streaming_is_suggested_for_data_that_takes_long(read, write, monkeypatc
     [
         ({"steps": None}, "needs steps"),
         ({"eval_holdout_fraction": 0.1}, "Set eval_file"),
+        ({"reward": "exact_match"}, "reward and streaming"),
         ({"use_dpo": True}, "dpo.algo=orpo"),
         ({"train_file": iter(ROWS)}, "IterableDataset"),
     ],

@@ -27,6 +27,7 @@ def test_a_bad_row_saves_the_run_and_the_mended_file_gives_the_losses_of_a_run_t
     assert "Resuming from step 2" in logs.text and "its size is different" in logs.text
     assert tiny.column(run, "learning/loss") == tiny.column(trained_once, "learning/loss")
     assert "stream: 12 rows were read." in (run.path / "data.txt").read_text()
+    assert run.evaluate()["eval/avg_loss"] == pytest.approx(trained_once.metrics[-1]["eval/avg_loss"])
     with pytest.raises(sft.UserError, match="streaming: True -> False"):
         finetune(**settings | {"streaming": False, "run_name": run.path.name})
 

@@ -33,10 +33,9 @@ class Pipeline:
         """For each set, whether the parts can read different files and still come to its end at about the same time."""
 
         def is_even(members: range) -> bool:
-            sizes = [
-                sum(self.stream.sources[number].size or 1 for number in members[part::parts]) for part in range(parts)
-            ]
-            return max(sizes) <= MOST_IMBALANCE * min(sizes)
+            sizes = [self.stream.sources[number].size or 1 for number in members]
+            totals = [sum(sizes[part::parts]) for part in range(parts)]
+            return max(totals) <= MOST_IMBALANCE * min(totals)
 
         return [is_even(members) for members, _ in self._sets()]
 
