@@ -14,7 +14,10 @@ from sft.jobs import before_after
 from sft.models import weights
 from sft.setup import tokens
 from sft.training.steps import TrainStep
-from tests import tiny
+from tests import tiny, vision
+
+SAMPLED = {"reward": "chrf", "rl.num_generations": 2, "rl.max_new_tokens": 4, "rl.grpo_beta": 0.1, "packing": True}
+SAMPLED |= {"lora.enable_lora": True, "eval_file": None}
 
 
 @pytest.fixture
@@ -146,6 +149,7 @@ def test_a_sweep_in_which_all_diverge_fails_and_leaves_its_report(keys):
         ({"enable_data_shuffling": True, "lr_schedule_type": "cosine"}, "data_shuffle_seed", [0, 1]),
         ({"lr_schedule_type": "cosine", "opt_type": "muon", "trainable_parameters_mask": "mlp"}, "steps", [2, 4]),
         ({}, "adam_weight_decay", [0.0, 5.0]),
+        (SAMPLED, "learning_rate", [0.1, 0.01]),
         ({"streaming": True}, "learning_rate", [0.1, 0.01]),
     ],
 )
@@ -154,3 +158,12 @@ def test_any_axis_gives_the_runs_that_are_made_alone(keys, tmp_path, fixed, axis
     alone = sft.finetune(**keys | {axis: values[1], "base_output_directory": tmp_path / "alone"})
     trials = by_name(sft.run_sweep(**keys | {axis: values}))
     assert tiny.learning(trials.pop(alone.path.name)) == tiny.learning(alone) != tiny.learning(*trials.values())
+
+
+@pytest.mark.exhaustive
+def test_a_trial_on_images_equals_the_run_alone(keys, seeing_model, tmp_path):
+    keys |= {"model": seeing_model("idefics3"), "train_file": vision.write_chats(tmp_path, vision.conversations())}
+    keys |= {"run_name": None, "eval_file": None, "max_image_size": 48, "max_target_length": 384, "steps": 2}
+    alone = sft.finetune(**keys | {"base_output_directory": tmp_path / "alone"})
+    trials = by_name(sft.run_sweep(**keys | {"learning_rate": [0.1, keys["learning_rate"]]}))
+    assert tiny.learning(trials[alone.path.name]) == tiny.learning(alone)
