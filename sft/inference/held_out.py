@@ -56,7 +56,7 @@ class HeldOutScorer(Scorer):
     """Its scores are `reward` and any `eval_metrics`."""
 
     rewards: Rewards
-    progress = 0, 1
+    progress: tuple[int, int] = 0, 1
     """The model's step and the run's last, for a reward's `trainer_state`."""
     _reader: _ProblemReader
 

@@ -168,6 +168,8 @@ def _compare(
     examples = [_example(prompt, *pair) for prompt, pair in zip(prompts, pairs, strict=False)]
     of_text = [(example, pair) for example, pair in zip(examples, pairs, strict=True) if pair[1].counts_for_text]
     names, notes = {"exact_match": None, "stopped_by_itself": None}, []
+    if not any(answer.reference for answer in after):  # A reward may need only prompts.
+        del names["exact_match"]
     for metric in metrics.values():
         try:
             values = [[metric.values(answer._replace(own_values={})) for answer in pair] for _, pair in of_text]

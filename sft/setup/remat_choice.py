@@ -77,6 +77,10 @@ def _with_first_fit(spec: RunSpec, choices: list[Choice]) -> RunSpec:
     model = build_model(spec.base.spec, spec.options)
     teacher = spec.teacher and build_model(spec.teacher.base.spec, spec.teacher.options)
     state = state_shapes(spec.config, spec.job.own_optimizer, model) if spec.job.trains else None
+    # GRPO's KL term keeps the trained weights of step 0.
+    has_reference = spec.job.trains and spec.config.reward and spec.config.rl.grpo_beta
+    copied = model.parameters(model.trainable) if has_reference else ()
+    reference = sum(memory.local_size(x, spec.train_layout) * x.dtype.itemsize for _, _, x in copied)
 
     def step_needs(layout: Layout, shape: BatchShape, *options: Any) -> tuple[float, float]:
         step = StepEstimate(model, layout, shape, *options)
@@ -97,7 +101,7 @@ def _with_first_fit(spec: RunSpec, choices: list[Choice]) -> RunSpec:
             spec,
             options=replace(spec.options, remat_policy=choice.remat_policy),
             offloads_optimizer=choice.offloads_optimizer,
-            needed_memory=peak,
+            needed_memory=peak + reference,
             needed_host_memory=on_host,
         )
 

@@ -13,6 +13,7 @@ import sft
 from sft import plan
 from sft.jobs import on_policy
 from tests import reference, tiny
+from tests.sharding.test_hosts import endings, two_hosts
 from tests.training.test_what_trains import peft_adapter
 
 ROWS = [{"prompt": [{"role": "user", "content": text}], "word": "old"} for text in ("why the cat", "why the river")]
@@ -173,6 +174,7 @@ def test_a_reward_rises_and_the_report_shows_it(finetune, sampled):
     assert run.answers["scores"]["reward"]["after"] > run.answers["scores"]["reward"]["before"]
     page = (run.path / "report.html").read_text()
     assert "Train reward" in page and "held-out reward" in page and "ended with" not in page
+    assert "exact_match" not in run.answers["scores"]
 
 
 @pytest.mark.parametrize("failure", tiny.in_ci(["math.nan", "1 / 0"], "math.nan"))
@@ -196,3 +198,38 @@ def test_a_run_that_samples_is_planned_and_previewed(keys, sampled, capsys):
     assert "why the cat" in str(sft.preview_data(**arguments))
     assert plan.main([*tiny.arguments(arguments), "rl.max_new_tokens=16", "format=json"]) == 0
     assert json.loads(capsys.readouterr().out)["steps"]["train"]["bytes_per_device"]["weights"]
+
+
+def test_the_memory_estimate_counts_the_reference(keys, sampled):
+    plain, with_kl = (tiny.run_spec(keys | sampled | {"reward": "chrf", "rl.grpo_beta": beta}) for beta in (0, 0.1))
+    weights = sum(x.numel() * 4 for x in reference.load(keys["model"]).parameters()) / len(plain.devices)
+    assert with_kl.needed_memory - plain.needed_memory == pytest.approx(weights, rel=0.05)
+
+
+@pytest.mark.exhaustive
+def test_two_processes_learn_as_one_does_and_only_the_first_calls_the_reward(finetune, keys, sampled, tmp_path):
+    (tmp_path / "mine.py").write_text(
+        "import jax\ndef first(completion_ids):\n    assert not jax.process_index()\n"
+        "    return [ids[0] for ids in completion_ids]\n"
+    )
+    own = sampled | {"reward": f"{tmp_path}/mine.py:first", "eval_file": sampled["train_file"], "steps": 2}
+    own |= {"rl.num_iterations": 2, "rl.grpo_beta": 0.1, "per_device_batch_size": 1}
+    with two_hosts(keys | own | {"run_name": "together"}) as processes:
+        for _, log, code in endings(processes):
+            assert code == 0, log
+    together, alone = sft.open_run(keys["base_output_directory"] / "together"), finetune(4, **own)
+    for key in ("learning/reward", "learning/grad_norm", "eval/reward"):
+        assert tiny.column(together, key) == pytest.approx(tiny.column(alone, key), rel=1e-4)
+
+
+@pytest.mark.exhaustive
+def test_a_sweep_ranks_by_the_reward_and_a_run_is_scored_by_row_and_exported(keys, sampled, use_devices, tmp_path):
+    use_devices(1)
+    own = sampled | {"eval_file": sampled["train_file"], "enable_checkpointing": True, "steps": 2, "lora": True}
+    runs = sft.run_sweep(**keys | own | {"learning_rate": [0.0, 1.0], "rl.grpo_beta": 0.1}, reward=high_ids)
+    assert [row["best"] for row in runs.rows] == [max(tiny.column(run, "eval/reward")) for run in runs]
+    found = runs[0].evaluate(reward=high_ids, output=tmp_path / "rows.jsonl")
+    rows = [json.loads(line) for line in (tmp_path / "rows.jsonl").read_text().splitlines()]
+    assert sum(row["reward"] for row in rows) / 2 == pytest.approx(found["eval/reward"])
+    runs[0].export(tmp_path / "tuned")
+    assert "GRPO" in (tmp_path / "tuned/README.md").read_text()

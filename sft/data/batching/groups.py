@@ -100,7 +100,7 @@ def row_lengths(unit: int, longest: int) -> list[int]:
     return [*(unit * multiple for multiple in multiples if unit * multiple < longest), longest]
 
 
-def by_target(batch: Batch, values: Sequence[np.ndarray | float], adds: bool) -> np.ndarray:
+def by_target(batch: Batch, values: Sequence[np.ndarray | Sequence[float] | float], adds: bool) -> np.ndarray:
     """An array like `targets`, from a value for each reply or for each of its tokens.
 
     At a token that replies share, their values are added with `adds`, and are otherwise taken to be equal.
