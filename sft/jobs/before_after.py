@@ -48,7 +48,8 @@ def add_answers(
     folder: RunFolder, spec: RunSpec, data: Data, tuned: Decoder, scorer: Scorer | None, metrics: Mapping[str, Metric]
 ) -> None:
     """`scorer` is that of the run's evals, if it had one, and `metrics` are the user's further ones for the report."""
-    started, answers = time.perf_counter(), {"notes": []}
+    started = time.perf_counter()
+    answers: dict[str, Any] = {"notes": []}
     try:
         _fill(answers, folder, spec, data, tuned, scorer, metrics)
     except (Exception, KeyboardInterrupt) as error:  # noqa: BLE001 (logged here, and noted in the report)

@@ -20,7 +20,8 @@ class ExampleLossSink(AppendingSink):
     def __init__(self, path: Path, first_step: int) -> None:
         """Drops what an earlier attempt wrote after `first_step`, since those steps are about to run again."""
         if path.exists():
-            os.truncate(path, np.count_nonzero(read_visits(path)["step"] <= first_step) * VISIT.itemsize)
+            visits = read_visits(path)
+            os.truncate(path, visits[visits["step"] <= first_step].nbytes)
         super().__init__(path)
 
     def write(self, line: Line) -> None:

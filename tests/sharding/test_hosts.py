@@ -264,7 +264,9 @@ def test_two_processes_match_pytorch_stop_together_and_resume(keys, chats, eval_
     leader, follower = run_job(2, stop_early=False)
     assert (leader[2], follower[2]) == (0, 0), (leader, follower)
     assert "step 2/2" in leader[1] and "step 2/2" not in follower[1] and "Results" not in follower[0]
-    assert len(folder.read_json("answers.json")["examples"]) == 2
+    answers = folder.read_json("answers.json")
+    assert len(answers["examples"]) == 2 and answers["forgetting"]["drift"] > 0 and not answers["notes"]
+    assert answers["suspects"]["ranked"] == 8 and "answer" in answers["suspects"]["rows"][0]
     leader, follower = run_job(100_000, stop_early=True)
     assert (leader[2], follower[2]) == (128 + signal.SIGTERM,) * 2, (leader, follower)
     run, expected = sft.open_run(folder.path), reference.full(keys["model"], chats, eval_chats)
@@ -272,3 +274,5 @@ def test_two_processes_match_pytorch_stop_together_and_resume(keys, chats, eval_
     for key in ("learning/loss", "learning/grad_norm", "perf/tokens"):
         assert tiny.column(run, key)[:3] == pytest.approx(expected[key], rel=1e-4)
     assert tiny.column(run, "eval/avg_loss")[0] == pytest.approx(expected["eval/avg_loss"][0], rel=1e-4)
+    first = [reference.mean_loss(reference.load(keys["model"]), [row]).item() for row in reference.encode(chats)[:4]]
+    assert tiny.visits(run)["loss"][:4].tolist() == pytest.approx(first, rel=1e-4)
