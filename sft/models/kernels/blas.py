@@ -24,7 +24,7 @@ LEAST_SIDE = 128
 FEW_ROWS = 64
 # XLA must be this many times as fast in the trial, since its copies and unneeded rows are not in that.
 XLA_MARGIN = 1.25
-TRIAL_ROWS, TRIAL_SIDE, TRIAL_ROUNDS = 512, 1024, 8
+TRIAL_ROWS, TRIAL_SIDE, TRIAL_ROUNDS = 512, 768, 32
 
 
 class Stored(NamedTuple):
