@@ -2,17 +2,14 @@
 
 import functools
 import logging
-import os
 import shlex
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from sft.config import Config
-from sft.config.compression import plain_name
 from sft.config.schema import BatchKeys, DataKeys
 from sft.data import generated, holdout
 from sft.data.audit import Audit
@@ -26,9 +23,9 @@ from sft.data.dialects.shapes import SYSTEM_WORDS
 from sft.data.examples import Examples
 from sft.data.files.cells import plain_value
 from sft.data.files.reading import column_name
-from sft.data.files.sources import Source, find_sources, hub_sources, object_source
 from sft.data.lengths.limits import Limits
 from sft.data.problem_split import ProblemReader, ProblemSplit
+from sft.data.split_inputs import SplitInputs, find_inputs
 from sft.data.streaming.advice import suggest_streaming
 from sft.data.streaming.sample import Stream, take_sample
 from sft.data.tokenize import Tokenization
@@ -108,18 +105,6 @@ class Data:
             log.warning("%s", line)
 
 
-@dataclass(frozen=True)
-class _Inputs:
-    """What is read for one split."""
-
-    sources: list[Source]
-    remarks: list[str] = field(default_factory=list)
-    """On the files that were left out."""
-    sets: dict[str, range] = field(default_factory=dict)
-    """If several sets, or named ones, were given: each one's name and its sources."""
-    apart: frozenset[str] = frozenset()
-
-
 def synthetic_data(config: Config, vocab_size: int, eval_batch_rows: int, length: int) -> Data:
     """Rows of random tokens. If `eval_batch_rows` is 0, there is no eval split."""
 
@@ -149,7 +134,7 @@ def prepare_data(
     """
     limits, objects = limits or Limits.of(config), rereadable(objects)
     names = ("train", "eval") if train or config.eval_holdout_fraction else ("eval",)
-    inputs = {name: _find_inputs(name, config, objects, config.hf_access_token) for name in names}
+    inputs = {name: find_inputs(name, config, objects, config.hf_access_token) for name in names}
     if config.is_demo and train:
         log.info("No train_file was given, so this is the demo set: made-up orders to be logged as JSON records.")
     renderer = load_renderer(config, image_sizes)
@@ -204,7 +189,7 @@ def _sizes_to_read_again(splits: Mapping[str, Split], renderer: Renderer) -> lis
 
 def whole_records(config: Config, objects: Mapping[str, Any]) -> Examples:
     """Each record of the training data as one example: not split, not in branches, and with none held out."""
-    inputs = _find_inputs("train", config, objects, config.hf_access_token)
+    inputs = find_inputs("train", config, objects, config.hf_access_token)
     return _read_split("train", inputs, load_renderer(config), config, Limits(may_branch=False)).examples
 
 
@@ -214,16 +199,8 @@ def rereadable(objects: Mapping[str, Any]) -> dict[str, Any]:
     return found | {key: rereadable(sets) for key, sets in objects.items() if isinstance(sets, Mapping)}
 
 
-def check_files_exist(config: DataKeys, objects: Mapping[str, Any]) -> None:
-    """Finds a mistyped path without a tokenizer, and so before anything is asked of the Hub."""
-    for split in ("train", "eval"):
-        if f"{split}_file" not in objects:
-            for pattern in config.files(split):
-                find_sources(f"{split}_file", pattern, config)
-
-
 def _read_records(split: str, config: Config, objects: Mapping[str, Any]) -> Iterator[tuple[tuple[int, int], Any]]:
-    for index, source in enumerate(_find_inputs(split, config, objects, config.hf_access_token).sources):
+    for index, source in enumerate(find_inputs(split, config, objects, config.hf_access_token).sources):
         chosen = _chosen_columns(split, config) if source.columns is None else source.columns
         header = TrainingHeader(chosen, config.prompt_template, keeps_cells=True)
         for number, record in source.records(header, lambda kind, message: None):  # The audit has these notes.
@@ -235,72 +212,7 @@ def _chosen_columns(split: str, config: DataKeys) -> tuple[str, ...]:
     return config.eval_data_columns if split == "eval" and config.eval_data_columns else config.train_data_columns
 
 
-def _find_inputs(split: str, config: DataKeys, objects: Mapping[str, Any], hub_token: str | None) -> _Inputs:
-    inputs = _find_sources(split, config, objects, hub_token)
-    if split != "eval" or not config.eval_sets:
-        return inputs
-    sources = list(inputs.sources)
-    for name, own in config.eval_sets.items():
-        if name not in inputs.sets:
-            sets = f"Its sets are {', '.join(inputs.sets)}." if inputs.sets else 'Name its sets: "{name: a.csv}".'
-            raise UserError(f"eval_sets: eval_file has no set called {name}. {sets}")
-        for index in inputs.sets[name]:
-            changes = {"system_prompt": own.get("system_prompt"), "columns": own.get("eval_data_columns")}
-            sources[index] = replace(sources[index], **changes)
-    # If every set has keys of its own, the first is the headline.
-    apart = list(config.eval_sets) if inputs.sets.keys() - config.eval_sets.keys() else list(inputs.sets)[1:]
-    return replace(inputs, sources=sources, apart=frozenset(apart))
-
-
-def _find_sources(split: str, config: DataKeys, objects: Mapping[str, Any], hub_token: str | None) -> _Inputs:
-    key = f"{split}_file"
-    hub_split = config.train_split if split == "train" else config.hf_eval_split
-    given = objects.get(key, getattr(config, key))
-    if split == "eval" and isinstance(given, Mapping):
-        _check_named_sets(given)
-        return _inputs_of_sets(key, given, config)
-    if key in objects:
-        return _Inputs([object_source(key, given)])
-    if config.hf_path and hub_split:
-        return _Inputs(hub_sources(config, hub_split, hub_token))
-    if config.is_demo and not config.files(split):
-        train_records, eval_records = generated.demo_rows()
-        return _Inputs([object_source(f"demo-{split}", train_records if split == "train" else eval_records)])
-    patterns = {}
-    for number, pattern in enumerate(config.files(split), 1):
-        name = Path(plain_name(pattern)).stem
-        patterns[f"{name}-{number}" if name in patterns else name] = pattern
-    inputs = _inputs_of_sets(key, patterns, config)
-    return inputs if len(patterns) > 1 else replace(inputs, sets={})
-
-
-def _inputs_of_sets(key: str, named: Mapping[str, Any], config: DataKeys) -> _Inputs:
-    """Each set is a path or records in memory."""
-    sources, remarks, sets = [], [], {}
-    for name, given in named.items():
-        first = len(sources)
-        if isinstance(given, str | os.PathLike):
-            found, remark = find_sources(key, os.fspath(given), config)
-            sources += found
-            remarks += [remark] if remark else []
-        else:
-            sources.append(object_source(f"{key}[{name}]", given))
-        sets[name] = range(first, len(sources))
-    return _Inputs(sources, remarks, sets)
-
-
-def _check_named_sets(named: Mapping[Any, Any]) -> None:
-    usage = 'A dict names sets, as in eval_file={"news": rows, "chat": "chat.jsonl"}.'
-    if not named:
-        raise UserError(f"eval_file is empty. {usage}")
-    for name, given in named.items():
-        if not (isinstance(name, str) and name.strip()) or "/" in name:
-            raise UserError(f"eval_file: {name!r} cannot name a set in eval/NAME/avg_loss. Use text with no slash.")
-        if isinstance(given, list) and given and isinstance(given[0], str):
-            raise UserError(f"eval_file: {name} is a list of texts. {usage} For columns, give a DataFrame.")
-
-
-def _read_problems(name: str, inputs: _Inputs, renderer: Renderer, config: Config, limits: Limits) -> Split:
+def _read_problems(name: str, inputs: SplitInputs, renderer: Renderer, config: Config, limits: Limits) -> Split:
     reader = ProblemReader(renderer, config, _chosen_columns(name, config), limits)
     examples, audit = reader.read(inputs.sources), reader.audit
     if inputs.remarks:
@@ -325,7 +237,7 @@ def _read_problems(name: str, inputs: _Inputs, renderer: Renderer, config: Confi
     )
 
 
-def _read_split(name: str, inputs: _Inputs, renderer: Renderer, config: Config, limits: Limits) -> Split:
+def _read_split(name: str, inputs: SplitInputs, renderer: Renderer, config: Config, limits: Limits) -> Split:
     if config.samples:
         return _read_problems(name, inputs, renderer, config, limits)
     chosen = _chosen_columns(name, config)

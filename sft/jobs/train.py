@@ -14,7 +14,8 @@ from sft.config.objects import Objects
 from sft.config.units import GIB
 from sft.data.batching.batches import UpdateSizes, train_batches
 from sft.data.batching.epochs import Epochs
-from sft.data.prepare import Data, check_files_exist
+from sft.data.prepare import Data
+from sft.data.split_inputs import check_files_exist
 from sft.errors import Interrupted, UserError
 from sft.hf.hub import current_commits
 from sft.inference.held_out import scorer_for_evals

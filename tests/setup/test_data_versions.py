@@ -30,7 +30,7 @@ def chosen(command, monkeypatch):
     def choose(**changes):
         names = []
         monkeypatch.setattr("sft.jobs.train._run_attempt", lambda _, folder, *rest: names.append(folder.path.name))
-        monkeypatch.setattr("sft.api.Run", str)
+        monkeypatch.setattr("sft.api.training.Run", str)
         sft.finetune(**command | changes)
         return names[0].removeprefix(for_training(command).config.run_name) if names else None
 

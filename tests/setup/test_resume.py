@@ -119,7 +119,7 @@ def test_a_run_goes_on_under_later_rules_but_not_on_other_files(finetune, traine
 def test_a_new_default_name_names_the_run_that_it_could_continue(finetune, trained, keys, monkeypatch, logs):
     near = trained.path.rename(trained.path.with_name(f"{keys['model'].name}-chats-abcdef"))
     monkeypatch.setattr("sft.jobs.train._run_attempt", lambda *arguments: None)
-    monkeypatch.setattr("sft.api.Run", str)
+    monkeypatch.setattr("sft.api.training.Run", str)
     finetune(run_name=None, steps=4)
     assert f"add run_name={near.name}" in logs.text and "steps: 3 -> 4" in logs.text
 
