@@ -134,7 +134,7 @@ def model_keys(format: MaxTextFormat, layout: MaxTextLayout, model: ModelSpec) -
         "logits_via_embedding": model.tied_embeddings,
         "normalize_embedding_logits": model.embedding_scale != 1,
         "normalization_layer_epsilon": model.norm.eps,
-        "rope_type": "llama3.1" if layout.interleaved else "default",
+        "rope_type": layout.rope_type,
         "rope_max_timescale": int(rope.theta),
     }
     if layout.interleaved:

@@ -16,6 +16,9 @@ from sft.models.spec import ModelSpec
 from sft.models.weights import Slot, stored_tensors
 
 SCAN_AXIS = 1
+# For `apparent_rope_type`. In SmolLM2 and Granite the ratio is over 1.7 for the right order, and under 1 for the other.
+CLEAR_RATIO = 1.5
+LEAST_ROWS = 1024
 
 
 @dataclass(frozen=True)
@@ -125,6 +128,10 @@ class MaxTextLayout:
     converted: bool = False
     """The checkpoint is as `to_maxtext` wrote it."""
 
+    @property
+    def rope_type(self) -> str:
+        return "llama3.1" if self.interleaved else "default"
+
 
 def maxtext_format(family: Family, spec: ModelSpec, where: str) -> MaxTextFormat:
     """The family's table. Refuses a model that MaxText's layers of this family cannot hold."""
@@ -167,6 +174,21 @@ def places_by_name(family: Family, layout: MaxTextLayout, spec: ModelSpec) -> di
     assert family.maxtext
     slots = stored_tensors(Decoder(spec), family)
     return {name: places(family.maxtext, layout, spec, slot)[0] for name, (slot,) in slots.items()}
+
+
+def apparent_rope_type(norms: np.ndarray) -> str | None:
+    """The order that the norms of some heads' query rows, [heads, head_dim], show. None if they are as good as random.
+
+    Training gives rows of one frequency, or of neighbouring ones, similar norms. So rows half a head apart are alike
+    if RoPE turns them together, and unlike if it is interleaved.
+    """
+    if norms.size < LEAST_ROWS or not norms.all():
+        return None
+    logs, size = np.log(norms), norms.shape[1]
+    next_row, quarter, half = (np.abs(logs[:, lag:] - logs[:, :-lag]).mean() for lag in (1, -(-size // 4), size // 2))
+    if half > CLEAR_RATIO * next_row:
+        return "llama3.1"
+    return "default" if quarter > CLEAR_RATIO * half else None
 
 
 def _in_layer(

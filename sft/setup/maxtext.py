@@ -18,7 +18,7 @@ from sft.hf.hub import holds_model
 from sft.hf.tensors import DTYPE_NAMES, Region, RegionReader, StoredTensor, TensorFiles
 from sft.models.families import TOWERS, read_architecture
 from sft.models.families.maxtext import MaxTextFormat, attention
-from sft.models.maxtext_format import MaxTextLayout, Place, maxtext_format, places_by_name
+from sft.models.maxtext_format import MaxTextLayout, Place, apparent_rope_type, maxtext_format, places_by_name
 from sft.models.spec import Llama3Scaling, ModelSpec
 from sft.setup.run_spec import BaseModel
 from sft.storage import remote
@@ -71,10 +71,13 @@ class MaxTextTensors(TensorFiles):
         if read_tower and any(name.startswith(TOWER) for name in names):
             tower = read_tower(base.published_config, spec.hidden_size, self._model)
             family, spec = family.with_tower(tower.weights()), replace(spec, tower=tower)
-        self.layout = self._find_layout(keys, format, spec, rows)
+        known_rope_type = keys.rope_type or self._tree.step_metadata().get("rope_type")  # Only our exports record it.
+        self.layout = self._find_layout(format, spec, rows, known_rope_type or default_rope_type(keys.model, spec))
         self._places = places_by_name(family, self.layout, spec)
         self._check_arrays()
         self._check_vocabulary(format, spec.vocab_size, rows)
+        if format.has_both_rope_types and not known_rope_type:
+            self._check_rope_type(format)
         for name, place in self._places.items():
             key = format.multimodal_key(name) if spec.tower and format.multimodal_key else name
             among = self.others if place.array.startswith(TOWER) else self.tensors
@@ -83,8 +86,9 @@ class MaxTextTensors(TensorFiles):
 
     def describe(self) -> None:
         layers = "scanned" if self.layout.scanned_layers else "unscanned"
-        rope_type = "llama3.1" if self.layout.interleaved else "default"
-        log.info("The weights are MaxText's %s: %s, read with rope_type=%s.", self._tree.folder, layers, rope_type)
+        log.info(
+            "The weights are MaxText's %s: %s, with rope_type=%s.", self._tree.folder, layers, self.layout.rope_type
+        )
 
     @property
     def is_read_by_stack(self) -> bool:
@@ -159,14 +163,12 @@ class MaxTextTensors(TensorFiles):
             re.sub(r"\blayers\.(\d)", r"layers_\1", x): name for x, name in within.items() if not NOT_WEIGHTS.search(x)
         }
 
-    def _find_layout(self, keys: ModelKeys, format: MaxTextFormat, spec: ModelSpec, rows: int) -> MaxTextLayout:
+    def _find_layout(self, format: MaxTextFormat, spec: ModelSpec, rows: int, rope_type: str) -> MaxTextLayout:
         scanned_layers = len(format.suffixes)
         if any(name.startswith("decoder.layers_0.") for name in self._arrays):
             scanned_layers = 0
         elif any(re.match(r"decoder\.layers(_remainder)?\.layers_0\.", name) for name in self._arrays):
             scanned_layers = len(format.slides)
-        # Only our exports record it.
-        rope_type = keys.rope_type or self._tree.step_metadata().get("rope_type") or default_rope_type(keys.model, spec)
         # The converters for Google's Flax checkpoints leave no optimizer either, but they do not pad with zeros.
         converted = self._is_untrained() and self._is_padded_with_zeros(spec.vocab_size)
         return MaxTextLayout(scanned_layers, rows, rope_type == "llama3.1", converted)
@@ -196,6 +198,21 @@ class MaxTextTensors(TensorFiles):
                 raise UserError(f"{self.where}: {name} has shape {array.shape}, and not {shape}. {advice}")
             if array.dtype.name not in ("bfloat16", "float16", "float32"):
                 raise UserError(f"{self.where}: {name} is stored as {array.dtype.name}. Use unquantized weights.")
+
+    def _check_rope_type(self, format: MaxTextFormat) -> None:
+        """No file says which order a checkpoint has, but a sixteenth of its trained queries shows it."""
+        queries = [
+            place for place in self._places.values() if place.stored is format.weights["self_attn.q_proj.kernel"]
+        ]
+        rows, inputs = queries[0].shape
+        corner = _whole([rows, max(inputs // 16, min(inputs, 32))])
+        parts = [self._arrays[place.array][place.index(corner)] for place in queries]
+        norms = np.concatenate([np.linalg.norm(x.astype(np.float32), axis=0) for x in self._tree.read(parts)])
+        if (apparent := apparent_rope_type(norms)) not in (None, self.layout.rope_type):
+            raise UserError(
+                f"{self.where} looks as if it was written with rope_type={apparent}, but {self._model} implies "
+                f"rope_type={self.layout.rope_type}. Set it as in MaxText: llama3.1 if model_name began so there."
+            )
 
     def _check_vocabulary(self, format: MaxTextFormat, vocab_size: int, rows: int) -> None:
         """Models that differ only in their tokenizers have arrays of the same shapes, but for the tables."""

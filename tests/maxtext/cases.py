@@ -12,6 +12,9 @@ import torch
 import transformers
 from flax import nnx
 
+from sft.exporters.maxtext import MaxTextExporter
+from sft.exporters.request import Request
+from sft.setup.load import lazy_model
 from sft.setup.resolve import resolve, with_weights
 from sft.setup.settings import EXPORTING, for_inference
 from sft.setup.weights import load_base
@@ -84,6 +87,15 @@ def run_maxtext(jobs, folder):
 def spec_of(keys, devices=1):
     settings = for_inference(None, None, keys, EXPORTING)[0]
     return with_weights(resolve(settings, jax.devices()[:devices], trains=False))
+
+
+def write(keys, folder, scan_layers=True):
+    """Returns the exporter. There is no run, and no check by reading back."""
+    spec = spec_of(keys)
+    exporter = MaxTextExporter(spec, "float32", None, Request("maxtext", scan_layers=scan_layers))
+    folder.mkdir()
+    exporter.write(lazy_model(spec.base, spec.options), folder)
+    return exporter
 
 
 def our_logits(keys):

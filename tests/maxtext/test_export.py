@@ -10,23 +10,13 @@ from flax import traverse_util
 
 import sft
 from sft import export
-from sft.exporters.maxtext import MaxTextExporter, differences
+from sft.exporters.maxtext import differences
 from sft.exporters.request import Request
 from sft.models import maxtext_format
 from sft.models.families import read_architecture
 from sft.models.families.gemma import GEMMA3_IN_MAXTEXT
-from sft.setup.load import lazy_model
 from tests import tiny
 from tests.maxtext import cases
-
-
-def write(keys, folder, scan_layers=True):
-    """Returns the exporter. There is no run, and no check by reading back."""
-    spec = cases.spec_of(keys)
-    exporter = MaxTextExporter(spec, "float32", None, Request("maxtext", scan_layers=scan_layers))
-    folder.mkdir()
-    exporter.write(lazy_model(spec.base, spec.options), folder)
-    return exporter
 
 
 def read_with_orbax(folder):
@@ -47,7 +37,7 @@ QUICK = ("llama3-scanned", "gemma2-unscanned", "gemma3-scanned", "gemma3_vision-
 def test_the_arrays_are_those_of_maxtexts_converter(fixture, folder_of, written, tmp_path):
     """But for two scales, with which MaxText would not give transformers' logits."""
     name, _, layout = fixture.partition("-")
-    write({"model": folder_of(name, True)}, tmp_path / "out", layout == "scanned")
+    cases.write({"model": folder_of(name, True)}, tmp_path / "out", layout == "scanned")
     ours, theirs = (read_with_orbax(folder / "0/items") for folder in (tmp_path / "out", written / fixture))
     mended = {("gemma2", "query"): (6 / 10) ** 0.5, ("gemma3", "token_embedder"): 24**0.5 / 4.90625}
     assert ours.keys() == theirs.keys()
@@ -63,7 +53,7 @@ def test_the_tables_get_maxtexts_size_and_come_back(folder_of, tmp_path, monkeyp
     original = cases.spec_of(keys := {"model": folder_of("gemma3", True)}).base.files.read("model.embed_tokens.weight")
     for rows in (32, 48):
         monkeypatch.setitem(GEMMA3_IN_MAXTEXT.vocab_sizes, 40, rows)
-        exporter = write(keys, folder := tmp_path / str(rows))
+        exporter = cases.write(keys, folder := tmp_path / str(rows))
         assert printed_keys(exporter.commands(str(folder), "")[0])["vocab_size"] == str(rows)
         table = exporter.read_back(folder).embedding.get_raw_value()[()]
         np.testing.assert_allclose(table, original * (np.arange(40) < exporter.vocab_size)[:, None], rtol=1e-6)
@@ -102,7 +92,7 @@ def test_what_maxtext_cannot_compute_is_named(family, expected):
 
 def test_a_family_that_is_not_covered_is_refused(model_folder, tmp_path):
     with pytest.raises(sft.UserError, match=r"format=maxtext: .* model_type olmo2 are not covered"):
-        write({"model": model_folder("olmo2")}, tmp_path / "out")
+        cases.write({"model": model_folder("olmo2")}, tmp_path / "out")
     with pytest.raises(sft.UserError, match="scan_layers=false needs format=maxtext"):
         Request.of("gguf", True, None, None, scan_layers=False)
 
@@ -115,7 +105,9 @@ def test_maxtext_gives_our_logits_from_our_exports_and_trains_them(folder_of, fi
     for name in names:
         for scan_layers in (True, False):
             folder = tmp_path / f"{name}-{scan_layers}"
-            exports[folder] = write({"model": folder_of(name, True)}, folder, scan_layers).commands(str(folder), "")[0]
+            exports[folder] = cases.write({"model": folder_of(name, True)}, folder, scan_layers).commands(
+                str(folder), ""
+            )[0]
     run = finetune(model=folder_of("llama3", True), lora=True, learning_rate=0.03, enable_checkpointing=True)
     run.export(tuned := tmp_path / "tuned", format="maxtext")
     exports[tuned] = logs.messages[-1]

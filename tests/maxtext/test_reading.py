@@ -7,6 +7,7 @@ import shutil
 import numpy as np
 import pytest
 import tensorstore
+import torch
 import transformers
 from etils import epath
 from hypothesis import given
@@ -130,6 +131,25 @@ def test_rope_follows_the_models_name_as_in_maxtext(folder, interleaved, keys_of
     keys = keys_of("llama3-scanned")
     model = shutil.copytree(keys["model"], tmp_path / folder)
     assert files_of(keys | {"model": model}).layout.interleaved == interleaved
+
+
+@pytest.mark.parametrize(("written_as", "implied"), [("llama3.1", "default"), ("default", "llama3.1")])
+def test_trained_queries_in_another_order_than_the_model_implies_are_refused(written_as, implied, tmp_path):
+    rope = {"rope_type": "default"} if implied == "default" else tiny.FAMILIES["llama"]["rope_parameters"]
+    model = tiny.make_model("llama", head_dim=128, rope_parameters=rope | {"rope_theta": 100.0})
+    for is_trained in (False, True):
+        for layer in model.model.layers if is_trained else ():  # As in trained models, norms follow the frequency.
+            layer.self_attn.q_proj.weight.data *= torch.linspace(1, 6, 64).repeat(8)[:, None]
+        model.save_pretrained(folder := tmp_path / f"model-{is_trained}")
+        cases.write({"model": folder, "rope_type": written_as}, output := tmp_path / f"export-{is_trained}")
+        keys = {"model": folder, "load_parameters_path": output}
+        assert files_of(keys).layout.rope_type == written_as
+        (output / "0/_CHECKPOINT_METADATA").unlink()  # MaxText's own do not record it.
+        if not is_trained:
+            assert files_of(keys).layout.rope_type == implied
+    with pytest.raises(sft.UserError, match=f"written with rope_type={written_as}, but .* implies rope_type={implied}"):
+        files_of(keys)
+    assert files_of(keys | {"rope_type": written_as}).layout.rope_type == written_as
 
 
 @pytest.mark.parametrize(

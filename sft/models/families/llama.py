@@ -26,7 +26,9 @@ def _mlp(config: HfConfig) -> MlpSpec:
     return config.mlp(bias=bool(config.get("mlp_bias")))
 
 
-IN_MAXTEXT = maxtext.MaxTextFormat(maxtext.WITH_SCALED_QUERY, lambda model: {"model_name": "llama3-8b"})
+IN_MAXTEXT = maxtext.MaxTextFormat(
+    maxtext.WITH_SCALED_QUERY, lambda model: {"model_name": "llama3-8b"}, has_both_rope_types=True
+)
 LLAMA = Family(llama, USUAL_WEIGHTS, USUAL_DEFAULTS, maxtext=IN_MAXTEXT, ollama_imports=True)
 SMOLLM3 = Family(
     smollm3,

@@ -40,6 +40,8 @@ class MaxTextFormat:
     """With several, that many layers are one in MaxText, and each one's modules end in its suffix."""
     multimodal_key: Callable[[str], str] | None = None
     """For a family whose `weights` have a vision tower: the key of a tensor in the published multimodal files."""
+    has_both_rope_types: bool = False
+    """Whether MaxText interleaves RoPE in some of the family's models, and not in others."""
     fixed_norm_eps: float | None = None
     """For a family whose layers ignore `normalization_layer_epsilon`."""
     vocab_sizes: Mapping[int, int] = field(default_factory=dict)
