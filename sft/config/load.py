@@ -175,6 +175,8 @@ def _read_value(key: str, value: Any) -> Any:
             # Most likely an unset shell variable; training on the demo instead would go unnoticed.
             raise UserError("train_file is empty. Give a file, or leave the key out to train on the demo set.")
         return None
+    if value.strip("'\"") in get_args(FIELDS[key].annotation):
+        return value.strip("'\"")  # MaxText reads each value as YAML, so its scripts may quote a choice.
     if key in UNTYPED_KEYS:
         parse_yaml(value, key)  # Explains a syntax error.
         return yaml.safe_load(value)

@@ -1,5 +1,6 @@
 """Where each of a decoder's tensors lies in a MaxText checkpoint, and the reversible map between the two."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -154,7 +155,7 @@ def places(format: MaxTextFormat, layout: MaxTextLayout, spec: ModelSpec, slot: 
     """The place of a slot's tensor, or one for each of the experts that it stacks."""
     stored, shape, repeat = format.weights[slot.path], slot.shape, None
     array, head_dim = stored.name, attention(spec).head_dim
-    experts: list[tuple[int, int] | None] = [(0, 1) if stored.has_unit_axis else None]
+    experts: Sequence[tuple[int, int] | None] = [(0, 1) if stored.has_unit_axis else None]
     if spec.tower and slot.path.startswith("tower."):
         array, head_dim = stored.name.format(*slot.index), spec.tower.width // spec.tower.heads
     elif slot.layers:

@@ -41,7 +41,7 @@ def known_base(keys: ModelKeys) -> BaseModel:
 
 
 def check_checkpoint(keys: ModelKeys, base: BaseModel) -> None:
-    """Refuses a `load_parameters_path` that does not fit `base`, from `known_base`. Reads only its metadata."""
+    """Refuses a `load_parameters_path` that does not fit `base`, from `known_base`. Loads no weights."""
     maxtext.open_checkpoint(keys, base, known_config(keys))
 
 

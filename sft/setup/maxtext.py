@@ -53,7 +53,7 @@ def default_rope_type(model: str, spec: ModelSpec) -> str:
 
 
 class MaxTextTensors(TensorFiles):
-    """Opening reads only metadata, and refuses a checkpoint that does not fit the model."""
+    """Opening reads only metadata and small samples, and refuses a checkpoint that does not fit the model."""
 
     def __init__(self, path: str, keys: ModelKeys, base: BaseModel, published_size: int) -> None:
         """`published_size` is that of the vocabulary before any tokens were added to `base`."""
@@ -138,7 +138,7 @@ class MaxTextTensors(TensorFiles):
 
     def _shares_chunks(self, place: Place) -> bool:
         chunk = self._arrays[place.array].chunk_layout.read_chunk.shape
-        return chunk is not None and any(chunk[axis] > 1 for axis in place.stacked_axes)
+        return chunk is not None and any(chunk[axis] != 1 for axis in place.stacked_axes)
 
     def _tensor(self, name: str, key: str, vocab_size: int) -> StoredTensor:
         place = self._places[name]

@@ -32,6 +32,7 @@ def test_maxtexts_names_for_data_are_ours_and_a_key_that_is_not_followed_says_so
     assert config_of(COMMANDS["tutorial"]).train_split == "train_sft"
     native = config_of(COMMANDS["native"] + " train_split=train_sft hf_eval_split=test hf_eval_files=test-*")
     assert (native.hf_path, native.train_file[-11:], native.eval_file) == (None, "train_sft-*", "test-*")
+    assert config_of(r"attention=\'dot_product\'").attention == "dot_product"
     logs.clear()
     assert config_of(COMMANDS["smoke"]).opt_type == "sgd" and config_of(COMMANDS["lora"]).lora.lora_rank == 16
     warned = [record.message.partition("=")[0] for record in logs.records if record.levelname == "WARNING"]

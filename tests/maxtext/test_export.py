@@ -45,8 +45,20 @@ def test_the_arrays_are_those_of_maxtexts_converter(fixture, folder_of, written,
         module = key.split(".")[-2]
         expected = expected[: len(ours[key])] if module == "token_embedder" else expected
         np.testing.assert_allclose(
-            ours[key], expected * mended.get((name.removesuffix("_vision"), module), 1), rtol=1e-6, err_msg=key
+            ours[key],
+            np.float32(expected) * mended.get((name.removesuffix("_vision"), module), 1),
+            rtol=1e-6,
+            err_msg=key,
         )
+
+
+def test_experts_that_came_in_one_tensor_are_written_the_same(written, tmp_path):
+    cases.make_model("mixtral").save_pretrained(tmp_path / "fused", save_original_format=False)
+    exporter = cases.write({"model": tmp_path / "fused"}, tmp_path / "out")
+    assert "model.layers.0.mlp.experts.gate_up_proj" in exporter.spec.base.files.tensors
+    ours = read_with_orbax(tmp_path / "out/0/items")
+    for key, expected in read_with_orbax(written / "mixtral-scanned/0/items").items():
+        np.testing.assert_allclose(ours[key], expected, rtol=1e-6, err_msg=key)
 
 
 def test_the_tables_get_maxtexts_size_and_come_back(folder_of, tmp_path, monkeypatch):

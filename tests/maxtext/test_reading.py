@@ -7,6 +7,7 @@ import shutil
 import numpy as np
 import pytest
 import tensorstore
+import tokenizers
 import torch
 import transformers
 from etils import epath
@@ -34,7 +35,7 @@ def files_of(keys):
 def test_a_converted_checkpoint_gives_back_the_tensors_that_went_in(fixture, keys_of, folder_of):
     read, original = files_of(keys_of(fixture)), files_of({"model": folder_of(fixture.partition("-")[0], True)})
     read, original = (
-        {common_name(name): files.values(x) for name, x in (files.tensors | files.others).items()}
+        {common_name(name): np.float32(files.values(x)) for name, x in (files.tensors | files.others).items()}
         for files in (read, original)
     )
     assert read.keys() == original.keys()
@@ -83,7 +84,18 @@ def test_every_mesh_gets_the_same_weights(fixture, mesh, keys_of, folder_of):
     original = {"model": folder_of(fixture.partition("-")[0], True)}
     read, expected = (load_base(cases.spec_of(keys | mesh, 4)).variables() for keys in (keys_of(fixture), original))
     for key, variable in expected.items():
-        np.testing.assert_allclose(read[key].get_raw_value(), variable.get_raw_value(), rtol=1e-6, err_msg=str(key))
+        values = np.asarray(read[key].get_raw_value(), np.float32)
+        np.testing.assert_allclose(values, variable.get_raw_value(), rtol=1e-6, err_msg=str(key))
+
+
+def test_added_tokens_get_the_mean_row_and_not_maxtexts_padding(keys_of, folder_of, tmp_path):
+    vocabulary = tokenizers.Tokenizer(tokenizers.models.WordLevel({str(i): i for i in range(40)}, "0"))
+    transformers.PreTrainedTokenizerFast(tokenizer_object=vocabulary, eos_token="2").save_pretrained(tmp_path)
+    added = {"tokenizer_path": tmp_path, "add_tokens": ["<new>"]}
+    models = keys_of("gemma2-scanned"), {"model": folder_of("gemma2", True)}
+    read, expected = (np.asarray(load_base(cases.spec_of(keys | added)).embedding.get_raw_value()) for keys in models)
+    assert len(read) == 41 and read[40].any()
+    np.testing.assert_allclose(read, expected, atol=1e-7)
 
 
 def test_a_shard_needs_only_its_own_chunks_and_a_missing_chunk_is_damage(keys_of, written, tmp_path):

@@ -63,7 +63,9 @@ def conversions(scratch):
         keys = keys_of(name, layout) | {"base_output_directory": scratch / "fixtures" / fixture}
         keys |= AS_FOR_PATHWAYS if fixture in ("qwen3-unscanned", "gemma3_vision-unscanned") else {}
         converter = "convert_by_script" if name in ("llama2", "mistral") else "convert"
-        yield {"do": converter, "keys": keys, "model": scratch / "models" / name}
+        job = {"do": converter, "keys": keys, "model": scratch / "models" / name}
+        # bfloat16 is the converter's default. It holds these weights exactly, as Qwen's are not scaled.
+        yield job | {"dtype": "bfloat16"} if name == "qwen3_moe" else job
 
 
 def trainings(scratch):
