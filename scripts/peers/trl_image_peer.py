@@ -13,6 +13,7 @@ import datasets
 import peft
 import torch
 import transformers
+from transformers.models.idefics3.image_processing_pil_idefics3 import Idefics3ImageProcessorPil
 from trl.trainer.sft_config import SFTConfig
 from trl.trainer.sft_trainer import SFTTrainer
 
@@ -37,15 +38,17 @@ def main() -> None:
         for row in map(json.loads, arguments.train_file.read_text().splitlines())
     ]
     data = datasets.Dataset.from_list(rows).cast_column("image", datasets.Image(mode="RGB"))
-    processor = transformers.AutoProcessor.from_pretrained(arguments.model, size={"longest_edge": arguments.image_size})
+    # AutoProcessor needs torchvision.
+    images = Idefics3ImageProcessorPil.from_pretrained(arguments.model, size={"longest_edge": arguments.image_size})
+    settings, _ = transformers.Idefics3Processor.get_processor_dict(arguments.model)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(arguments.model)
+    processor = transformers.Idefics3Processor(images, tokenizer, settings["image_seq_len"], settings["chat_template"])
     lora = peft.LoraConfig(
         r=common.LORA_RANK, lora_alpha=2 * common.LORA_RANK, target_modules=r".*text_model\.layers\..*_proj"
     )
     with tempfile.TemporaryDirectory() as output:
-        settings = SFTConfig(output, num_train_epochs=arguments.epochs, **shared_settings(arguments))
-        trainer = SFTTrainer(
-            arguments.model, settings, train_dataset=data, processing_class=processor, peft_config=lora
-        )
+        config = SFTConfig(output, num_train_epochs=arguments.epochs, **shared_settings(arguments))
+        trainer = SFTTrainer(arguments.model, config, train_dataset=data, processing_class=processor, peft_config=lora)
         shape = tuple(trainer.data_collator([data[0]])["pixel_values"].shape)
         started = time.perf_counter()
         trainer.train()

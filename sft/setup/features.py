@@ -162,7 +162,7 @@ class FrozenFeatures:
         digest = xxhash.xxh3_128(repr((tower.spec, self._dtype, __version__)).encode())
         for values in jax.tree.leaves(tower):
             for _, tensor in values.tensors():
-                digest.update(np.ascontiguousarray(tensor).view(np.uint8))
+                digest.update(np.ascontiguousarray(tensor).view(np.uint8).data)
         kept = [Path(folder).expanduser() / FOLDER] if (folder := self._spec.config.data_cache_dir) else []
         return [parent / digest.hexdigest() for parent in (*kept, Path(_temporary_folder().name))]
 

@@ -22,7 +22,7 @@ MESHES = {
         "devices": 4,
         "ici_tensor_parallelism": 2,
         "per_device_batch_size": 0.5,
-        "max_target_length": 192,
+        "max_target_length": 256,
     },
     "context": {"devices": 4, "ici_context_parallelism": 4, "per_device_batch_size": 0.25},
     "microbatches": {
