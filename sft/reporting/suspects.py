@@ -8,8 +8,8 @@ from sft.data.examples import Examples
 
 # A loss is compared with those of about this many examples that were trained on at about the same time.
 NEIGHBOURS = 128
-# Below this loss a row is learned, however much lower its neighbours' losses are.
-LEARNED_LOSS = 0.02
+# A lower usual loss counts as this. By then the model knows most rows by heart, wrong ones too, and ratios are noise.
+LEARNED_LOSS = 0.1
 LABEL_SAMPLE, LONGEST_LABEL_TOKENS = 2000, 24
 
 
@@ -18,7 +18,10 @@ def suspicion(visits: np.ndarray, examples: Examples) -> np.ndarray:
 
     Losses fall as training goes on, so without that comparison the first steps' examples would all look wrong.
     """
-    losses = visits["loss"].astype(float)
+    losses, tokens = visits["loss"].astype(float), examples.index["supervised"]
+    if has_labels(examples) and not examples.index["second"].any():
+        # A label is one choice however it is spelled, and a mean over its tokens would hide a long wrong one.
+        losses *= tokens[visits["example"]] / tokens.mean()
     sums, places = np.concatenate([[0], np.cumsum(losses)]), np.arange(len(losses))
     # The window narrows at the ends to stay centred, since losses fall fastest at the start.
     reach = np.clip(np.minimum(places, places[::-1]), NEIGHBOURS // 8, NEIGHBOURS // 2)

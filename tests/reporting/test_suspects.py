@@ -29,6 +29,14 @@ def test_rows_that_resist_are_found_although_the_first_steps_have_higher_losses(
     assert np.isin(ranked[:20], wrong).sum() >= 19
 
 
+def test_a_long_label_is_as_suspect_as_a_short_one_of_equal_probability():
+    lengths = np.array([2, 6] * 50)
+    examples = Examples.of("made", [(np.arange(2 + n), np.arange(2 + n) > 1) for n in lengths])
+    visits = np.zeros(100, VISIT)
+    visits["example"], visits["loss"] = np.arange(100), 3 / lengths
+    assert suspects.suspicion(visits, examples) == pytest.approx(np.ones(100))
+
+
 def test_a_record_in_several_examples_is_named_once_by_its_worst():
     examples = made(4)
     examples.index["row"] = [1, 2, 2, 3]
