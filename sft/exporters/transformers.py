@@ -49,6 +49,8 @@ class TransformersExporter(Exporter):
         vllm = f"vllm serve {place} --dtype {self.vllm_dtype}"
         if self._ollama_imports:
             return [vllm, f"ollama create {name} -f {place}/Modelfile && ollama run {name}"]
+        if self.has_seen_images:
+            return [vllm]
         return [vllm, "# Ollama cannot import this folder. For Ollama, export with format=gguf."]
 
     @property
