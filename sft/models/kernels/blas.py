@@ -5,6 +5,7 @@ Unlike XLA's, these read a layer's matrix where it is stored, and skip the rows 
 
 import ctypes
 import functools
+import importlib
 import logging
 import timeit
 from pathlib import Path
@@ -28,10 +29,10 @@ TRIAL_ROWS, TRIAL_SIDE, TRIAL_ROUNDS = 512, 768, 32
 
 
 class Stored(NamedTuple):
-    """Where a matrix is: `matrices[index]`, in float32 or bfloat16."""
+    """Where a matrix is: `matrices[layer]`, in float32 or bfloat16."""
 
     matrices: Float[Array, "count _m _n"]
-    index: Int[Array, ""] | int = 0
+    layer: Int[Array, ""] | int = 0
 
 
 def is_faster(rows: int, matrix_shape: tuple[int, ...]) -> bool:
@@ -48,7 +49,7 @@ def product(
     """`x @ matrix`, or `x @ matrix.T`. A row that is not `needed` is either that or zeros."""
     result = jax.ShapeDtypeStruct((needed.size, matrix.matrices.shape[1 if transposed else 2]), jnp.float32)
     call = jax.ffi.ffi_call("sft_rows_times_matrix", result, vmap_method="sequential")
-    y = call(_flat(x), matrix.matrices, jnp.int32(matrix.index), needed.ravel(), transposed=transposed)
+    y = call(_flat(x), matrix.matrices, jnp.int32(matrix.layer), needed.ravel(), transposed=transposed)
     return y.reshape(*x.shape[:-1], -1)
 
 
@@ -69,8 +70,7 @@ def _flat(x: Array) -> Array:
 @functools.cache
 def _is_loaded() -> bool:
     """False if `pip install` had no compiler, or if SciPy has another library, as on macOS."""
-    from scipy.linalg import cython_blas
-
+    cython_blas = importlib.import_module("scipy.linalg.cython_blas")
     set_threads = getattr(ctypes.CDLL(cython_blas.__file__), "openblas_set_num_threads_local", None)
     if LIBRARY is None or set_threads is None:
         return False
@@ -94,7 +94,7 @@ def _wins_trial() -> bool:
     def by_blas(x: Array, matrix: Array) -> Array:
         return product(x, Stored(matrix[None]), jnp.ones(len(x), bool), transposed=True)
 
-    with jax.core.eval_context():  # The first caller is being traced.
+    with jax.ensure_compile_time_eval():  # The first caller is being traced.
         factors = [jax.device_put(np.ones((rows, TRIAL_SIDE), np.float32)) for rows in (TRIAL_ROWS, TRIAL_SIDE)]
         programs = [jax.jit(function).lower(*factors).compile() for function in (by_blas, jnp.inner)]
         runs = [lambda program=program: program(*factors).block_until_ready() for program in programs]
