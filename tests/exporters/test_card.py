@@ -3,13 +3,14 @@ from types import SimpleNamespace
 import pytest
 from huggingface_hub import ModelCard
 
+from sft.config import Config
 from sft.exporters.card import model_card
 
 LINES = [{"step": step, "eval/avg_loss": 2 - step / 2, "eval/exact_match": step / 4} for step in range(3)]
 
 
 def card_for(base, method="all weights"):
-    config = SimpleNamespace(model=str(base), revision=None, hf_access_token=None, weights="pretrained")
+    config = Config(model=str(base))
     exporter = SimpleNamespace(
         spec=SimpleNamespace(config=config),
         library="peft",
