@@ -146,6 +146,21 @@ def take_sampling(keys: dict[str, Any]) -> dict[str, Any]:
     return {key: take_option(keys, key, kinds.get(key, int), None) for key in SAMPLING_KEYS if key in keys}
 
 
+def answer_file(job: Callable[..., int], keys: dict[str, Any]) -> None:
+    """Runs predict's or sample's job, which returns how many rows it wrote."""
+    if not keys.get("input_file") or not keys.get("output"):
+        raise UserError("Set input_file= to the file to answer, and output= to the file to write.")
+    input_file, output = keys.pop("input_file"), keys.pop("output")
+    options = take_sampling(keys) | {"overwrite": take_option(keys, "overwrite", BOOLEANS, False)}
+    run, step = take_run(keys)
+    count = job(run, step, input_file, output, keys | options)
+
+    from sft.sharding.hosts import is_leader
+
+    if is_leader():
+        print(f"Wrote {count:,} rows to {output}")
+
+
 def _stop_texts(value: Any) -> Any:
     """One text, or a JSON list of texts. A text such as `[END]` is no such list."""
     if not (isinstance(value, str) and re.fullmatch(r'\[\s*".*"\s*\]', value, re.DOTALL)):

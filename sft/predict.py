@@ -26,21 +26,10 @@ from collections.abc import Sequence
 from typing import Any
 
 from sft import api, cli
-from sft.errors import UserError
 
 
 def predict(keys: dict[str, Any]) -> None:
-    if not keys.get("input_file") or not keys.get("output"):
-        raise UserError("Set input_file= to the file to answer, and output= to the file to write.")
-    input_file, output = keys.pop("input_file"), keys.pop("output")
-    options = cli.take_sampling(keys) | {"overwrite": cli.take_option(keys, "overwrite", cli.BOOLEANS, False)}
-    run, step = cli.take_run(keys)
-    count = api.predict_once(run, step, input_file, output, keys | options)
-
-    from sft.sharding.hosts import is_leader
-
-    if is_leader():
-        print(f"Wrote {count:,} rows to {output}")
+    cli.answer_file(api.predict_once, keys)
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
