@@ -6,7 +6,7 @@ import logging
 import math
 import re
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -143,18 +143,23 @@ class TensorFiles:
 
     def check(self, wanted: Mapping[str, tuple[int, ...]]) -> None:
         """Refuses files that do not hold exactly `wanted`."""
-        missing = [name for name in wanted if name not in self.tensors]
-        unused = [name for name in self.tensors if name not in wanted]
-        for problem, names in [("lacks", missing), ("has unused", unused)]:
-            if names:
-                more = f" and {len(names) - 3} more" if len(names) > 3 else ""
-                raise UserError(f"{self.where} {problem} tensors: {', '.join(names[:3])}{more}. Check its config.json.")
+        check_names(self.where, "tensors", wanted, self.tensors, "Check its config.json.")
         for name, shape in wanted.items():
             stored = self.tensors[name]
             if stored.shape != shape:
                 raise UserError(f"{self.where}: {name} has shape {stored.shape}, but config.json implies {shape}.")
             if stored.dtype not in ("BF16", "F16", "F32", "F64"):
                 raise UserError(f"{self.where}: {name} is stored as {stored.dtype}. Use the unquantized model.")
+
+
+def check_names(where: str, kind: str, wanted: Collection[str], stored: Collection[str], advice: str) -> None:
+    """Refuses a checkpoint that lacks some of `wanted`, or has others. `kind` is its word for them."""
+    missing = [name for name in wanted if name not in stored]
+    unused = [name for name in stored if name not in wanted]
+    for problem, names in [("lacks", missing), ("has unused", unused)]:
+        if names:
+            more = f" and {len(names) - 3} more" if len(names) > 3 else ""
+            raise UserError(f"{where} {problem} {kind}: {', '.join(names[:3])}{more}. {advice}")
 
 
 def row_blocks(shape: Sequence[int]) -> list[slice]:

@@ -162,7 +162,7 @@ class ScannedGroup(nnx.Module):
         def run_pattern(x: Array, sliced: Any) -> Any:
             (repeat, layers), outputs = sliced, []
             for (layer, layer_inputs), context, stacks in zip(layers, contexts, kernels, strict=True):
-                stored = {path: blas.Stored(stack, repeat) for path, stack in stacks.items()}
+                stored = {path: blas.Stored(matrices, repeat) for path, matrices in stacks.items()}
                 x, cache_update, load = run_layer(x, layer, context, layer_inputs, stored)
                 outputs.append((cache_update, load))
             return x, outputs

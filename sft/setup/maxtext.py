@@ -15,7 +15,7 @@ from sft.config.schema import ModelKeys
 from sft.config.urls import bucket_url
 from sft.errors import UserError
 from sft.hf.hub import holds_model
-from sft.hf.tensors import DTYPE_NAMES, Region, RegionReader, StoredTensor, TensorFiles
+from sft.hf.tensors import DTYPE_NAMES, Region, RegionReader, StoredTensor, TensorFiles, check_names
 from sft.models.families import TOWERS, read_architecture
 from sft.models.families.maxtext import MaxTextFormat, attention
 from sft.models.maxtext_format import MaxTextLayout, Place, apparent_rope_type, maxtext_format, places_by_name
@@ -186,12 +186,8 @@ class MaxTextTensors(TensorFiles):
     def _check_arrays(self) -> None:
         wanted = {place.array: place.array_shape for place in self._places.values()}
         advice = f"Check that {self._model} is its model. Fused, quantized and pipelined weights are not read."
-        missing = [name for name in wanted if name not in self._arrays]
-        unused = [name for name, array in self._arrays.items() if name not in wanted and array.size]
-        for problem, names in [("lacks", missing), ("has unused", unused)]:
-            if names:
-                more = f" and {len(names) - 3} more" if len(names) > 3 else ""
-                raise UserError(f"{self.where} {problem} arrays: {', '.join(names[:3])}{more}. {advice}")
+        stored = [name for name, array in self._arrays.items() if name in wanted or array.size]
+        check_names(self.where, "arrays", wanted, stored, advice)
         for name, shape in wanted.items():
             array = self._arrays[name]
             if array.shape != shape:
