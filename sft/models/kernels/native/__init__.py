@@ -40,7 +40,8 @@ def native_attention(
     def padded(x: Array) -> Array:
         return jnp.pad(x, [(0, 0), (0, 0), (0, 0), (0, -x.shape[-1] % TILE)])
 
-    y: Any = _attend(padded(q), padded(k), padded(v), sinks, _stacked(q_positions), _stacked(kv_positions), spec)
+    by_head = (padded(x).swapaxes(1, 2) for x in (k, v))
+    y: Any = _attend(padded(q), *by_head, sinks, _stacked(q_positions), _stacked(kv_positions), spec)
     return y[..., : v.shape[-1]]
 
 
@@ -82,7 +83,7 @@ def _forward(q: Array, k: Array, v: Array, sinks: Any, queries: Array, keys: Arr
 
 def _backward(spec: AttentionSpec, residuals: Any, d_y: Array) -> Any:
     q, k, v, sinks, queries, keys, y, logsumexp = residuals
-    (batch, q_length, heads, _), (_, kv_length, kv_heads, _) = q.shape, k.shape
+    (batch, q_length, heads, _), (_, kv_heads, kv_length, _) = q.shape, k.shape
     # A thread takes one query head, and sums its own gradients of the keys and values. If the heads are too few for the
     # cores, their queries are divided into parts.
     parts = min(math.ceil(2 * (os.cpu_count() or 1) / (batch * heads)), math.ceil(q_length / (4 * TILE)))
@@ -90,7 +91,7 @@ def _backward(spec: AttentionSpec, residuals: Any, d_y: Array) -> Any:
     arrays = q, k, v, queries, keys, y, logsumexp, d_y
     d_q, *partial_sums = _call("sft_attention_backward", [q.shape, *partial_shapes], spec, *arrays)
     # As additions, which fuse with the transposition. XLA's reduction over a middle axis takes several times as long.
-    d_k, d_v = (functools.reduce(jnp.add, jnp.unstack(x, axis=2)).swapaxes(1, 2) for x in partial_sums)
+    d_k, d_v = (functools.reduce(jnp.add, jnp.unstack(x, axis=2)) for x in partial_sums)
     return d_q, d_k, d_v, None if sinks is None else sinks_gradient(y, d_y, logsumexp, sinks), None, None
 
 

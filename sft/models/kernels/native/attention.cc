@@ -65,7 +65,7 @@ ffi::Future Run(ffi::ThreadPool& pool, Problem problem, int64_t items, int32_t m
 Problem Read(Input q, Input k, Input v, Tokens queries, Tokens keys, float scale, float soft_cap, int32_t window) {
   Problem p = {};
   p.batch = q.dimensions()[0], p.q_length = q.dimensions()[1], p.heads = q.dimensions()[2];
-  p.kv_length = k.dimensions()[1], p.kv_heads = k.dimensions()[2];
+  p.kv_heads = k.dimensions()[1], p.kv_length = k.dimensions()[2];
   p.key_size = k.dimensions()[3], p.value_size = v.dimensions()[3];
   p.scale = scale, p.soft_cap = soft_cap, p.window = window;
   p.q = q.typed_data(), p.k = k.typed_data(), p.v = v.typed_data();

@@ -19,10 +19,12 @@ struct Token {
 // The least and the greatest values of some tokens, without the padding.
 struct Bounds {
   Token low = {INT_MAX, INT_MAX, INT_MAX, INT_MAX}, high = {-1, -1, -1, -1};
+  int64_t real = 0;
 
   Bounds(const Token* tokens, int64_t count) {
     for (const Token* x = tokens; x < tokens + count; ++x) {
       if (x->segment == 0) continue;
+      ++real;
       for (auto field : {&Token::order, &Token::position, &Token::segment, &Token::subtree_end}) {
         low.*field = std::min(low.*field, x->*field);
         high.*field = std::max(high.*field, x->*field);
@@ -36,9 +38,16 @@ struct Bounds {
            key_high.segment >= low.segment &&
            (int64_t{low.position} - key_high.position < window || low.order <= key_high.order);
   }
+
+  // True only if these are a whole tile of queries, and each attends to the key.
+  bool AllSee(const Token& key, int32_t window) const {
+    return real == kTileQueries && key.order <= low.order && high.order < key.subtree_end &&
+           key.segment == low.segment && key.segment == high.segment && int64_t{high.position} - key.position < window;
+  }
 };
 
-// Arrays of heads are [batch, length, heads, size], and both sizes are multiples of kTileQueries.
+// Keys and values are [batch, heads, length, size], and other arrays of heads [batch, length, heads, size]. Both sizes
+// are multiples of kTileQueries.
 struct Problem {
   int64_t batch, q_length, kv_length, heads, kv_heads, key_size, value_size;
   float scale, soft_cap;
@@ -65,17 +74,22 @@ struct Problem {
     }
   }
 
-  // The indices of the row's keys that some query within `tile` may attend to.
-  void FindVisibleKeys(int64_t row, const Bounds& tile, std::vector<int32_t>& visible) const {
+  // The indices of the row's keys that some query within `tile` may attend to. Those that need no mask come first,
+  // and their number is returned.
+  int64_t FindVisibleKeys(int64_t row, const Bounds& tile, std::vector<int32_t>& visible) const {
+    int64_t unmasked = 0;
     visible.clear();
     for (int64_t block = 0; block < blocks(); ++block) {
       const Bounds& bounds = key_blocks[row * blocks() + block];
       if (!tile.MaySee(bounds.low, bounds.high, window)) continue;
       for (int64_t index = block * kChunkKeys; index < std::min(kv_length, (block + 1) * kChunkKeys); ++index) {
         const Token& key = keys[row * kv_length + index];
-        if (key.segment != 0 && tile.MaySee(key, key, window)) visible.push_back(index);
+        if (key.segment == 0 || !tile.MaySee(key, key, window)) continue;
+        visible.push_back(index);
+        if (tile.AllSee(key, window)) std::swap(visible[unmasked++], visible.back());
       }
     }
+    return unmasked;
   }
 };
 

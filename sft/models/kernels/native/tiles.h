@@ -11,28 +11,31 @@ class Worker {
         value_size_(problem.value_size),
         memory_((4 * kTileQueries + 2 * kChunkKeys) * (key_size_ + value_size_) + kAlignment) {
     float* next = memory_.data() + -(reinterpret_cast<uintptr_t>(memory_.data()) / sizeof(float)) % kAlignment;
-    for (float** buffer : {&q_, &q_t_, &d_q_t_}) *buffer = std::exchange(next, next + kTileQueries * key_size_);
-    for (float** buffer : {&y_t_, &d_y_, &d_y_t_}) *buffer = std::exchange(next, next + kTileQueries * value_size_);
-    for (float** buffer : {&k_, &d_k_}) *buffer = std::exchange(next, next + kChunkKeys * key_size_);
-    for (float** buffer : {&v_, &d_v_}) *buffer = std::exchange(next, next + kChunkKeys * value_size_);
+    for (float** buffer : {&q_, &q_t_, &d_q_, &d_q_t_}) *buffer = std::exchange(next, next + kTileQueries * key_size_);
+    for (float** buffer : {&y_, &y_t_, &d_y_, &d_y_t_}) *buffer = std::exchange(next, next + kTileQueries * value_size_);
+    gathered_k_ = std::exchange(next, next + kChunkKeys * key_size_);
+    gathered_v_ = std::exchange(next, next + kChunkKeys * value_size_);
+    of_chunk_ = next;
   }
 
   // An item is a tile of a head. The last tiles see the most keys, so they come first.
   TARGET void Forward(int64_t item) {
     BeginTile(item / p_.tiles(), p_.tiles() - 1 - item % p_.tiles());
+    PrefetchTile(p_.y, value_size_);
     std::fill_n(y_t_, kTileQueries * value_size_, 0.0f);
     // The running maximum starts above kMaskValue, so masked keys get no weight even before any unmasked one.
-    float max_score[kTileQueries], denominator[kTileQueries] = {};
-    std::fill_n(max_score, kTileQueries, kMaskValue / 2);
+    Floats max_score[kVectors], denominator[kVectors] = {};
+    for (Floats& x : max_score) x = Floats{} + kMaskValue / 2;
     for (size_t start = 0; start < visible_.size(); start += kChunkKeys) {
       BeginChunk(start);
-      for (int lane = 0; lane < kTileQueries; lane += kLanes) AddToSoftmax(lane, max_score + lane, denominator + lane);
+      AddToSoftmax(max_score, denominator);
       Multiply<true>(value_size_, keys_, kTileQueries, v_, 1, value_size_, scores_, y_t_);
     }
+    Transpose(y_t_, value_size_, kTileQueries, y_);
     for (int i = 0; i < queries_; ++i) {
-      float sum = denominator[i] == 0 ? 1 : denominator[i];
-      p_.logsumexp[QueryIndex(i)] = max_score[i] + std::log(sum);
-      WriteColumn(y_t_ + i, 1 / sum, value_size_, p_.y + QueryIndex(i) * value_size_);
+      const float total = denominator[i / kLanes][i % kLanes], sum = total == 0 ? 1 : total;
+      p_.logsumexp[QueryIndex(i)] = max_score[i / kLanes][i % kLanes] + std::log(sum);
+      WriteQuery(i, y_, 1 / sum, value_size_, p_.y);
     }
   }
 
@@ -43,6 +46,7 @@ class Worker {
     std::fill_n(d_v, p_.kv_length * value_size_, 0.0f);
     for (int64_t tile = item % p_.parts; tile < p_.tiles(); tile += p_.parts) {
       BeginTile(item / p_.parts, tile);
+      PrefetchTile(p_.y, value_size_), PrefetchTile(p_.d_q, key_size_);
       ReadTile(p_.d_y, 1, value_size_, d_y_, d_y_t_);
       std::fill_n(d_q_t_, kTileQueries * key_size_, 0.0f);
       // FlashAttention's delta: each query's sum over keys of probability times the probability's gradient.
@@ -54,118 +58,159 @@ class Worker {
       for (size_t start = 0; start < visible_.size(); start += kChunkKeys) {
         BeginChunk(start);
         Multiply<false>(keys_, value_size_, kTileQueries, v_, value_size_, 1, d_y_t_, d_scores_);
-        for (int lane = 0; lane < kTileQueries; lane += kLanes) {
-          PullBackSoftmax(lane, Load(logsumexp + lane), Load(delta + lane));
-        }
+        PullBackSoftmax(logsumexp, delta);
         Multiply<true>(key_size_, keys_, kTileQueries, k_, 1, key_size_, d_scores_, d_q_t_);
-        Multiply<false>(keys_, queries_, key_size_, d_scores_, kTileQueries, 1, q_, d_k_);
-        Multiply<false>(keys_, queries_, value_size_, scores_, kTileQueries, 1, d_y_, d_v_);
-        AddToKeys(d_k_, key_size_, d_k);
-        AddToKeys(d_v_, value_size_, d_v);
+        AddToKeys(d_scores_, q_, key_size_, d_k);
+        AddToKeys(scores_, d_y_, value_size_, d_v);
       }
-      for (int i = 0; i < queries_; ++i) {
-        WriteColumn(d_q_t_ + i, p_.scale, key_size_, p_.d_q + QueryIndex(i) * key_size_);
-      }
+      Transpose(d_q_t_, key_size_, kTileQueries, d_q_);
+      for (int i = 0; i < queries_; ++i) WriteQuery(i, d_q_, p_.scale, key_size_, p_.d_q);
     }
   }
 
  private:
   static constexpr float kMaskValue = -1e30f;
   static constexpr int kAlignment = 16;  // In floats: a cache line.
+  static constexpr int kVectors = kTileQueries / kLanes;
 
   // Reads the tile's queries, scaled, and finds their visible keys. `row_and_head` counts the heads of all rows.
   TARGET void BeginTile(int64_t row_and_head, int64_t tile) {
     row_ = row_and_head / p_.heads, head_ = row_and_head % p_.heads, first_query_ = tile * kTileQueries;
     queries_ = std::min<int64_t>(kTileQueries, p_.q_length - first_query_);
+    PrefetchTile(p_.q, key_size_);
+    if (p_.d_y) PrefetchTile(p_.d_y, value_size_);
     const Token* tokens = p_.queries + row_ * p_.q_length + first_query_;
     for (int i = 0; i < kTileQueries; ++i) {
       Token token = i < queries_ ? tokens[i] : Token{};
       order_[i] = token.order, position_[i] = token.position, segment_[i] = token.segment;
     }
-    p_.FindVisibleKeys(row_, Bounds(tokens, queries_), visible_);
+    unmasked_ = p_.FindVisibleKeys(row_, Bounds(tokens, queries_), visible_);
     ReadTile(p_.q, p_.scale, key_size_, q_, q_t_);
   }
 
-  // Gathers the next visible keys and their values, and computes their scores, before the soft cap and the mask.
+  // Takes the next visible keys and their values, and computes their scores. Unless they are a run, they are gathered.
   TARGET void BeginChunk(size_t start) {
     chunk_ = visible_.data() + start, keys_ = std::min<size_t>(kChunkKeys, visible_.size() - start);
-    int64_t kv_head = head_ / (p_.heads / p_.kv_heads);
-    for (int j = 0; j < keys_; ++j) {
-      int64_t index = (row_ * p_.kv_length + chunk_[j]) * p_.kv_heads + kv_head;
-      for (int d = 0; d < key_size_; d += kLanes) Store(k_ + j * key_size_ + d, Load(p_.k + index * key_size_ + d));
-      for (int d = 0; d < value_size_; d += kLanes) {
-        Store(v_ + j * value_size_ + d, Load(p_.v + index * value_size_ + d));
+    is_run_ = keys_ == kChunkKeys;
+    for (int j = 1; j < keys_; ++j) is_run_ &= chunk_[j] == chunk_[0] + j;
+    k_ = OfChunk(p_.k, key_size_, gathered_k_), v_ = OfChunk(p_.v, value_size_, gathered_v_);
+    Multiply<false>(keys_, key_size_, kTileQueries, k_, key_size_, 1, q_t_, scores_);
+    if (p_.soft_cap != 0) CapScores();
+    MaskScores();
+  }
+
+  // Gives kMaskValue to the scores of queries that do not attend to a key: the rule of attention_mask in mask.py.
+  TARGET void MaskScores() {
+    const int32_t window = p_.window;
+    for (int j = std::clamp<int64_t>(unmasked_ - (chunk_ - visible_.data()), 0, keys_); j < keys_; ++j) {
+      const Token key = p_.keys[row_ * p_.kv_length + chunk_[j]];
+      for (int lane = 0; lane < kTileQueries; lane += kLanes) {
+        Ints order = Load<Ints>(order_ + lane), distance = Load<Ints>(position_ + lane) - key.position;
+        Ints attends = (order >= key.order) & (order < key.subtree_end) & (Load<Ints>(segment_ + lane) == key.segment) &
+                       ((distance < window) | (order == key.order));
+        float* at = scores_ + j * kTileQueries + lane;
+        Store(at, Where(attends, Load(at), Floats{} + kMaskValue));
       }
     }
-    Multiply<false>(keys_, key_size_, kTileQueries, k_, key_size_, 1, q_t_, scores_);
   }
 
-  // Which of a vector of queries attend to the chunk's key j: the rule of attention_mask in mask.py.
-  TARGET Ints Mask(int j, int lane) const {
-    const Token& key = p_.keys[row_ * p_.kv_length + chunk_[j]];
-    Ints order = Load<Ints>(order_ + lane), distance = Load<Ints>(position_ + lane) - key.position;
-    return (order >= key.order) & (order < key.subtree_end) & (Load<Ints>(segment_ + lane) == key.segment) &
-           ((distance < p_.window) | (order == key.order));
-  }
-
-  TARGET Floats Capped(Floats score) const {
-    return p_.soft_cap == 0 ? score : Tanh(score / p_.soft_cap) * p_.soft_cap;
-  }
-
-  // The online softmax, for a vector of queries: turns the chunk's scores into weights, and rescales the sums so far.
-  TARGET void AddToSoftmax(int lane, float* max_score, float* denominator) {
-    Floats old_max = Load(max_score), new_max = old_max;
-    for (int j = 0; j < keys_; ++j) {
-      float* at = scores_ + j * kTileQueries + lane;
-      Floats score = Where(Mask(j, lane), Capped(Load(at)), Floats{} + kMaskValue);
-      Store(at, score);
-      new_max = Where(score > new_max, score, new_max);
+  // Applies the soft cap to the scores, and keeps its derivative.
+  TARGET void CapScores() {
+    const float cap = p_.soft_cap;
+    for (int at = 0; at < keys_ * kTileQueries; at += kLanes) {
+      Floats share = Tanh(Load(scores_ + at) / cap);
+      Store(scores_ + at, share * cap);
+      Store(cap_slopes_ + at, 1.0f - share * share);
     }
-    Floats rescale = Exp(old_max - new_max), sum = {};
-    for (float* at = scores_ + lane; at < scores_ + keys_ * kTileQueries; at += kTileQueries) {
-      Floats weight = Exp(Load(at) - new_max);
-      Store(at, weight);
-      sum += weight;
-    }
-    for (float* at = y_t_ + lane; at < y_t_ + value_size_ * kTileQueries; at += kTileQueries) {
-      Store(at, Load(at) * rescale);
-    }
-    Store(max_score, new_max);
-    Store(denominator, Load(denominator) * rescale + sum);
   }
 
-  // For a vector of queries: turns the scores into probabilities, and the probabilities' gradients into the scores'.
-  TARGET void PullBackSoftmax(int lane, Floats logsumexp, Floats delta) {
-    for (int j = 0, at = lane; j < keys_; ++j, at += kTileQueries) {
-      Floats score = Capped(Load(scores_ + at));
-      Floats probability = Exp(Where(Mask(j, lane), score - logsumexp, Floats{} + kMaskValue));
-      Floats d_score = probability * (Load(d_scores_ + at) - delta);
-      if (p_.soft_cap != 0) d_score *= 1.0f - score * score / (p_.soft_cap * p_.soft_cap);
-      Store(scores_ + at, probability);
-      Store(d_scores_ + at, d_score);
+  // The online softmax: turns the chunk's scores into weights, and rescales the sums so far.
+  TARGET void AddToSoftmax(Floats* max_score, Floats* denominator) {
+    const int keys = keys_;
+    Floats new_max[kVectors], rescale[kVectors], sum[kVectors] = {};
+    std::copy_n(max_score, kVectors, new_max);
+    for (int j = 0; j < keys; ++j) {
+      for (int v = 0; v < kVectors; ++v) new_max[v] = Max(Load(scores_ + j * kTileQueries + v * kLanes), new_max[v]);
+    }
+    for (int j = 0; j < keys; ++j) {
+      for (int v = 0; v < kVectors; ++v) {
+        float* at = scores_ + j * kTileQueries + v * kLanes;
+        Floats weight = Exp(Load(at) - new_max[v]);
+        Store(at, weight);
+        sum[v] += weight;
+      }
+    }
+    for (int v = 0; v < kVectors; ++v) {
+      rescale[v] = Exp(max_score[v] - new_max[v]);
+      max_score[v] = new_max[v], denominator[v] = denominator[v] * rescale[v] + sum[v];
+    }
+    for (float *at = y_t_, *end = y_t_ + value_size_ * kTileQueries; at < end; at += kTileQueries) {
+      for (int v = 0; v < kVectors; ++v) Store(at + v * kLanes, Load(at + v * kLanes) * rescale[v]);
+    }
+  }
+
+  // Turns the scores into probabilities, and the probabilities' gradients into the scores'.
+  TARGET void PullBackSoftmax(const float* logsumexp, const float* delta) {
+    const int keys = keys_;
+    for (int j = 0; j < keys; ++j) {
+      for (int lane = 0, at = j * kTileQueries; lane < kTileQueries; lane += kLanes, at += kLanes) {
+        Floats probability = Exp(Load(scores_ + at) - Load(logsumexp + lane));
+        Store(scores_ + at, probability);
+        Store(d_scores_ + at, probability * (Load(d_scores_ + at) - Load(delta + lane)));
+      }
+    }
+    for (int at = 0; at < keys * kTileQueries && p_.soft_cap != 0; at += kLanes) {
+      Store(d_scores_ + at, Load(d_scores_ + at) * Load(cap_slopes_ + at));
     }
   }
 
   int64_t QueryIndex(int i) const { return (row_ * p_.q_length + first_query_ + i) * p_.heads + head_; }
 
-  // Copies the tile's part of an array of heads, times `factor`, by rows and transposed. Missing queries are zeros.
-  TARGET void ReadTile(const float* array, float factor, int size, float* rows, float* transposed) const {
-    for (int i = 0; i < kTileQueries; ++i) {
-      for (int d = 0; d < size; d += kLanes) {
-        Store(rows + i * size + d, i < queries_ ? Load(array + QueryIndex(i) * size + d) * factor : Floats{});
+  // The chunk's part of the keys or of the values.
+  TARGET const float* OfChunk(const float* array, int size, float* gathered) const {
+    const float* of_head = array + (row_ * p_.kv_heads + head_ / (p_.heads / p_.kv_heads)) * p_.kv_length * size;
+    if (is_run_) return of_head + int64_t{chunk_[0]} * size;
+    for (int j = 0; j < keys_; ++j) {
+      const float* from = of_head + int64_t{chunk_[j]} * size;
+      for (int d = 0; d < size; d += kTileQueries) {
+        for (int lane = 0; lane < kTileQueries; lane += kLanes) Store(gathered + j * size + d + lane, Load(from + d + lane));
       }
-      for (int d = 0; d < size; ++d) transposed[d * kTileQueries + i] = rows[i * size + d];
+    }
+    return gathered;
+  }
+
+  // A head's rows lie far apart, so the processor would wait for each in turn.
+  void PrefetchTile(const float* array, int size) const {
+    for (int i = 0; i < queries_; ++i) {
+      for (int d = 0; d < size; d += kAlignment) __builtin_prefetch(array + QueryIndex(i) * size + d);
     }
   }
 
-  TARGET static void WriteColumn(const float* column, float factor, int size, float* to) {
-    for (int d = 0; d < size; ++d) to[d] = column[d * kTileQueries] * factor;
+  // Copies the tile's part of an array of heads, times `factor`, by rows and transposed. Missing queries are zeros.
+  TARGET void ReadTile(const float* array, float factor, int size, float* rows, float* transposed) const {
+    std::fill(rows + queries_ * size, rows + kTileQueries * size, 0.0f);
+    for (int i = 0; i < queries_; ++i) {
+      const float* from = array + QueryIndex(i) * size;
+      for (int d = 0; d < size; d += kLanes) Store(rows + i * size + d, Load(from + d) * factor);
+    }
+    Transpose(rows, kTileQueries, size, transposed);
   }
 
-  TARGET void AddToKeys(const float* of_chunk, int size, float* of_row) const {
+  // Writes query i of the tile to an array of heads, from `rows` and times `factor`.
+  TARGET void WriteQuery(int i, const float* rows, float factor, int size, float* array) const {
+    float* to = array + QueryIndex(i) * size;
+    for (int d = 0; d < size; d += kLanes) Store(to + d, Load(rows + i * size + d) * factor);
+  }
+
+  // Adds `weights` times `of_tile` to the sums of the chunk's keys.
+  TARGET void AddToKeys(const float* weights, const float* of_tile, int size, float* sums) {
+    if (is_run_) {
+      return Multiply<true>(keys_, queries_, size, weights, kTileQueries, 1, of_tile, sums + int64_t{chunk_[0]} * size);
+    }
+    Multiply<false>(keys_, queries_, size, weights, kTileQueries, 1, of_tile, of_chunk_);
     for (int j = 0; j < keys_; ++j) {
-      float* to = of_row + int64_t{chunk_[j]} * size;
-      for (int d = 0; d < size; d += kLanes) Store(to + d, Load(to + d) + Load(of_chunk + j * size + d));
+      float *to = sums + int64_t{chunk_[j]} * size, *from = of_chunk_ + j * size;
+      for (int d = 0; d < size; d += kLanes) Store(to + d, Load(to + d) + Load(from + d));
     }
   }
 
@@ -181,14 +226,17 @@ class Worker {
   const int key_size_, value_size_;
   std::vector<float> memory_;
   // The tile.
-  int64_t row_, head_, first_query_;
+  int64_t row_, head_, first_query_, unmasked_;
   int queries_;
   int32_t order_[kTileQueries], position_[kTileQueries], segment_[kTileQueries];
   std::vector<int32_t> visible_;
-  float *q_, *q_t_, *d_q_t_, *y_t_, *d_y_, *d_y_t_;
+  float *q_, *q_t_, *d_q_, *d_q_t_, *y_, *y_t_, *d_y_, *d_y_t_;
   // The chunk.
   const int32_t* chunk_;
   int keys_;
-  float *k_, *d_k_, *v_, *d_v_;
+  bool is_run_;  // Whether it is full, and its keys follow one another in the row.
+  const float *k_, *v_;
+  float *gathered_k_, *gathered_v_, *of_chunk_;
   alignas(64) float scores_[kChunkKeys * kTileQueries] = {}, d_scores_[kChunkKeys * kTileQueries] = {};
+  alignas(64) float cap_slopes_[kChunkKeys * kTileQueries];
 };

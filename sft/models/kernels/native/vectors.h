@@ -14,18 +14,18 @@ TARGET inline Vector Load(const Element* from) {
 
 TARGET inline void Store(float* to, Floats x) { std::memcpy(to, &x, sizeof x); }
 
-TARGET inline Floats Where(Ints condition, Floats a, Floats b) {
-  return (Floats)((condition & (Ints)a) | (~condition & (Ints)b));
-}
+TARGET inline Floats Where(Ints condition, Floats a, Floats b) { return condition ? a : b; }
+
+// `b` if either is NaN.
+TARGET inline Floats Max(Floats a, Floats b) { return a > b ? a : b; }
 
 // Splits exp(x) into power * (1 + rest), for x up to about 0. It is 0 far below that, and NaN stays NaN.
 TARGET inline void SplitExp(Floats x, Floats& power, Floats& rest) {
   // Adding 1.5 * 2^23 rounds to a whole number, and leaves that number in the lowest bits.
   constexpr float kRounder = 12582912.0f, kLog2E = 1.44269504f, kLn2High = 0.693359375f, kLn2Low = -2.12194440e-4f;
-  Ints is_tiny = x < -80.0f;
-  x = Where(is_tiny, Floats{}, x);
+  x = Where(x < -80.0f, Floats{} - 88.0f, x);  // That rounds to an exponent of -127, whose bits are those of 0.
   Floats shifted = x * kLog2E + kRounder, whole = shifted - kRounder, r = x - whole * kLn2High - whole * kLn2Low;
-  power = Where(is_tiny, Floats{}, (Floats)(((Ints)shifted + 127) << 23));
+  power = (Floats)(((Ints)shifted + 127) << 23);
   // Taylor's series of exp(r) - 1, which is exact to float32 for |r| <= ln(2) / 2.
   rest = 1.0f / 24 + r * (1.0f / 120 + r * (1.0f / 720 + r * (1.0f / 5040)));
   rest = r * (1.0f + r * (0.5f + r * (1.0f / 6 + r * rest)));
@@ -43,6 +43,26 @@ TARGET inline Floats Tanh(Floats x) {
   SplitExp(Where(is_negative, x, -x) * 2.0f, power, rest);
   Floats minus_one = power * rest + (power - 1.0f), ratio = minus_one / (minus_one + 2.0f);
   return Where(is_negative, ratio, -ratio);
+}
+
+// `from` is dense, and both of its sizes are multiples of 4.
+TARGET inline void Transpose(const float* from, int rows, int columns, float* to) {
+  typedef float Four __attribute__((vector_size(16)));
+  for (int i = 0; i < rows; i += 4) {
+    for (int j = 0; j < columns; j += 4) {
+      const float* corner = from + i * columns + j;
+      Four a = Load<Four>(corner), b = Load<Four>(corner + columns);
+      Four c = Load<Four>(corner + 2 * columns), d = Load<Four>(corner + 3 * columns);
+      Four ab[] = {{a[0], b[0], a[1], b[1]}, {a[2], b[2], a[3], b[3]}};
+      Four cd[] = {{c[0], d[0], c[1], d[1]}, {c[2], d[2], c[3], d[3]}};
+      for (int half = 0; half < 2; ++half) {
+        Four even = {ab[half][0], ab[half][1], cd[half][0], cd[half][1]};
+        Four odd = {ab[half][2], ab[half][3], cd[half][2], cd[half][3]};
+        std::memcpy(to + (j + 2 * half) * rows + i, &even, sizeof even);
+        std::memcpy(to + (j + 2 * half + 1) * rows + i, &odd, sizeof odd);
+      }
+    }
+  }
 }
 
 // c = a b, or c += a b. Element (i, t) of a is a[i * a_row + t * a_column]; b and c are dense and `columns` wide.
