@@ -18,6 +18,6 @@ kernels = [
         py_limited_api=True,  # It is loaded with ctypes, and uses nothing of Python's.
         optional=True,
     )
-    for name in ("attention", "blas")
+    for name in ("attention", "blas", "softmax")
 ]
 setup(ext_modules=kernels)

@@ -1,5 +1,8 @@
 """Linear and RMSNorm. Parameters start as shapes, so a model can be sized and sharded before it has weights."""
 
+import functools
+from collections.abc import Callable
+
 import jax
 import jax.numpy as jnp
 from flax import nnx
@@ -79,25 +82,33 @@ class Linear(nnx.Module):
 
     def __call__(self, x: jax.Array) -> jax.Array:
         """The matrices arrive already dequantized and cast: see `layer.cast_matrices`."""
-        y = matmul(x, self.kernel[...], transposed=True, hints=self.hints)
-        if self.kernel_lora_a is not None and self.kernel_lora_b is not None:
-            y += self._adapter(x, y, self.kernel_lora_a[...], self.kernel_lora_b[...])
+        project = functools.partial(matmul, matrix=self.kernel[...], transposed=True, hints=self.hints)
+        if self.kernel_lora_a is None or self.kernel_lora_b is None:
+            y = project(x)
+        else:
+            y = self._adapted(x, project, self.kernel_lora_a[...], self.kernel_lora_b[...])
         y = saved(y)
         return y if self.bias is None else y + self.bias[...].astype(y.dtype)
 
-    def _adapter(self, x: jax.Array, y: jax.Array, a: jax.Array, b: jax.Array) -> jax.Array:
-        """What the adapter adds to `y`, the kernel's output."""
+    def _adapted(self, x: jax.Array, project: Callable[..., jax.Array], a: jax.Array, b: jax.Array) -> jax.Array:
+        """The kernel's output, which `project` gives, with the adapter's change."""
+        change = jax.tree_util.Partial(functools.partial(_low_rank, self.lora_scale), a, b)
+        if self.dropout_key is None and self.kernel_lora_magnitude is None:
+            return project(x, plus=change)
+        y, kept = project(x), x
         if self.dropout_key is not None:
-            x = x * jax.random.bernoulli(self.dropout_key, 1 - self.lora_dropout, x.shape) / (1 - self.lora_dropout)
-            y = matmul(x, self.kernel[...], transposed=True, hints=self.hints)
-        # With A transposed and B not, the backward pass transposes only the low-rank activations.
-        change = matmul(saved(matmul(x, a.T, transposed=True)) * self.lora_scale, b, transposed=False)
+            kept = x * jax.random.bernoulli(self.dropout_key, 1 - self.lora_dropout, x.shape) / (1 - self.lora_dropout)
         if self.kernel_lora_magnitude is None:
-            return change
+            return y + change(kept)
         # DoRA: rescale each output by its learned magnitude over the norm of the merged kernel's row.
         merged = jax.lax.stop_gradient(self.kernel[...] + (a @ b).T.astype(jnp.float32) * self.lora_scale)
         gain = self.kernel_lora_magnitude[...] / jnp.linalg.norm(merged, axis=1)
-        return ((gain - 1) * y + gain * change).astype(y.dtype)
+        return y + ((gain - 1) * (y if kept is x else project(kept)) + gain * change(kept)).astype(y.dtype)
+
+
+def _low_rank(scale: float, a: jax.Array, b: jax.Array, x: jax.Array) -> jax.Array:
+    # With A transposed and B not, the backward pass transposes only the low-rank activations.
+    return matmul(saved(matmul(x, a.T, transposed=True)) * scale, b, transposed=False)
 
 
 class Buffer(nnx.Variable):

@@ -134,7 +134,7 @@ class Tower(nnx.Module):
         self.convolution_bias = parameter((spec.width,), ("norm",), 0.0)
         self.position_table = parameter((spec.table_side**2, spec.width), (None, "embed"))
         # An accelerator's fused kernels are verified only for the decoder's heads.
-        self.blocks = Block(spec, Kernel(platform, is_fused=platform == "cpu" and native.LIBRARY is not None))
+        self.blocks = Block(spec, Kernel(platform, is_fused=platform == "cpu" and native.is_built("attention")))
         self.final_norm = LayerNorm(spec.width, spec.eps)
         self.projector = spec.projector()
         for _, module in list(nnx.iter_modules(self)):

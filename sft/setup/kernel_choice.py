@@ -34,7 +34,7 @@ def choose_kernel(attention: str, dtype: str, device: Any) -> Kernel:
     reason = None
     if device.platform not in ("cpu", "gpu", "tpu"):
         reason = f"there is no fused kernel for {device.platform}"
-    elif device.platform == "cpu" and native.LIBRARY is None:
+    elif device.platform == "cpu" and not native.is_built("attention"):
         reason = "the CPU kernel was not built, since the package was installed with no C++ compiler"
     elif device.platform == "gpu" and dtype != "bfloat16":
         reason = "the GPU kernel needs dtype=bfloat16"

@@ -103,7 +103,7 @@ def test_an_images_tokens_see_each_other_both_ways_whatever_the_window(name):
     order[0, 5:45], order[0, 60:190], order[1, 101:200] = 5, 60, 101
     platform = {"triton": "gpu", "splash": "tpu"}.get(name, "cpu")
     kernel = Kernel(platform, name != "dot_product", interpret=True)
-    if name == "native" and native.LIBRARY is None:
+    if name == "native" and not native.is_built("attention"):
         pytest.skip("the native kernel is not built")
     mesh = {"ici_context_parallelism": 2}
     assert_equals_the_plain_formula(kernel, positions._replace(order=jnp.asarray(order)), 7, None, mesh)
@@ -210,7 +210,7 @@ def test_a_fallback_says_why_and_flash_refuses_it(logs, monkeypatch):
     layout = Layout(create_mesh(config, jax.devices()), train_rules(config))
     kernel_choice.announce(Kernel("tpu", True), layout, 1000, "training")
     assert "falls back" in logs.text and "max_target_length=1024" in logs.text
-    monkeypatch.setattr(native, "LIBRARY", None)
+    monkeypatch.setitem(native.LIBRARIES, "attention", None)
     kernel_choice.announce(tiny.run_spec({"model": "smollm2-135m"}).options.kernel, layout, 1000, "training")
     assert "no C++ compiler" in logs.text
     with pytest.raises(UserError, match="attention=flash: the CPU kernel was not built"):

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from jaxtyping import Array
 
 from sft.models.kernels.mask import TokenPositions
-from sft.models.kernels.native import native_attention
+from sft.models.kernels.native.attention import native_attention
 from sft.models.kernels.tiled import tile_size, tiled_attention
 from sft.models.spec import AttentionSpec
 

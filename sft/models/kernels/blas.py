@@ -8,7 +8,6 @@ import functools
 import importlib
 import logging
 import timeit
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
@@ -16,9 +15,10 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
+from sft.models.kernels import native
+
 log = logging.getLogger(__name__)
 
-LIBRARY = next(Path(__file__).with_name("native").glob("_blas*.so"), None)
 # A matrix with a shorter side, such as an adapter's, is left to XLA.
 LEAST_SIDE = 128
 # A product of so few rows takes as long as reading its matrix, which XLA would first copy.
@@ -44,12 +44,18 @@ def can_read(matrices: Array) -> bool:
 
 
 def product(
-    x: Float[Array, "*rows inputs"], matrix: Stored, needed: Bool[Array, "*rows"], *, transposed: bool
+    x: Float[Array, "*rows inputs"],
+    matrix: Stored,
+    needed: Bool[Array, "*rows"],
+    total: Array | None = None,
+    *,
+    transposed: bool,
 ) -> Float[Array, "*rows outputs"]:
-    """`x @ matrix`, or `x @ matrix.T`. A row that is not `needed` is either that or zeros."""
+    """`x @ matrix`, or `x @ matrix.T`, added to `total` in its own memory. Rows that are not `needed` may be skipped."""
     result = jax.ShapeDtypeStruct((needed.size, matrix.matrices.shape[1 if transposed else 2]), jnp.float32)
-    call = jax.ffi.ffi_call("sft_rows_times_matrix", result, vmap_method="sequential")
-    y = call(_flat(x), matrix.matrices, jnp.int32(matrix.layer), needed.ravel(), transposed=transposed)
+    totals, aliases = ([], {}) if total is None else ([_flat(total)], {4: 0})
+    call = jax.ffi.ffi_call("sft_rows_times_matrix", result, vmap_method="sequential", input_output_aliases=aliases)
+    y = call(_flat(x), matrix.matrices, jnp.int32(matrix.layer), needed.ravel(), *totals, transposed=transposed)
     return y.reshape(*x.shape[:-1], -1)
 
 
@@ -72,12 +78,10 @@ def _is_loaded() -> bool:
     """False if `pip install` had no compiler, or if SciPy has another library, as on macOS."""
     cython_blas = importlib.import_module("scipy.linalg.cython_blas")
     set_threads = getattr(ctypes.CDLL(cython_blas.__file__), "openblas_set_num_threads_local", None)
-    if LIBRARY is None or set_threads is None:
+    if not native.is_built("blas") or set_threads is None:
         return False
-    library = ctypes.CDLL(str(LIBRARY))
+    library = native.load("blas", "sft_rows_times_matrix", "sft_summed_outer_products")
     library.sft_use_blas(*(_address(cython_blas.__pyx_capi__[name]) for name in ("sgemm", "sgemv")), set_threads)
-    for name in ("sft_rows_times_matrix", "sft_summed_outer_products"):
-        jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(getattr(library, name)), platform="cpu")
     return True
 
 

@@ -12,9 +12,10 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Shaped
 
 from sft.models.basic import soft_cap
-from sft.models.kernels import blas
+from sft.models.kernels import blas, native
 from sft.models.kernels.loops import loop_up_to
 from sft.models.kernels.matmul import is_one_cpu, summed_outer_products, uses_blas
+from sft.models.kernels.native.softmax import softmax_in_place
 from sft.sharding import constrain, mesh_axes, ways
 
 Hidden = Float[Array, "batch length embed"]
@@ -231,6 +232,7 @@ def _loop(
     teacher_matrix = teacher and constrain(teacher[1].astype(teacher[0].dtype), vocab, None)
     einsum = functools.partial(jnp.einsum, preferred_element_type=jnp.float32)
     by_blas = uses_blas(hidden.dtype, chunk, table)
+    is_native = is_one_cpu() and native.is_built("softmax") and not mix
 
     def times_table(x: Array, weight: Array, transposed: bool) -> Array:
         if by_blas:
@@ -247,36 +249,20 @@ def _loop(
             return constrain(part, *shards, *rest)
 
         x, target, weight = chunk_of(hidden), chunk_of(targets), chunk_of(weights)
-        teacher_hidden = teacher and chunk_of(teacher[0])
-        logits = soft_cap(constrain(times_table(x, weight, True), *shards, None, vocab), cap)
-        max_logit = logits.max(axis=-1, keepdims=True)
-        exp_logits = jnp.exp(logits - max_logit)
-        denominator = exp_logits.sum(axis=-1, keepdims=True)
-        target_logit = jnp.take_along_axis(logits, target[..., None], axis=-1, mode="promise_in_bounds")
-        results = [(target_logit - max_logit - jnp.log(denominator))[..., 0]]
-        is_target = target[..., None] == jnp.arange(table.shape[0])
-        if with_leads:
-            results.append(target_logit[..., 0] - jnp.where(is_target, -jnp.inf, logits).max(axis=-1))
-        d_logits = exp_logits * (1 / denominator) - is_target
-        if mix:
-            teacher_logits = constrain(einsum("abte,ve->abtv", teacher_hidden, teacher_matrix), *shards, None, vocab)
-            log_p, log_q = (
-                jax.nn.log_softmax(z / mix.temperature) for z in (soft_cap(teacher_logits, mix.teacher_cap), logits)
-            )
-            if mix.is_reverse:
-                kl = (jnp.exp(log_q) * (log_q - log_p)).sum(axis=-1)
-                d_kl = jnp.exp(log_q) * (log_q - log_p - kl[..., None])
-            else:
-                kl, d_kl = (jnp.exp(log_p) * (log_p - log_q)).sum(axis=-1), jnp.exp(log_q) - jnp.exp(log_p)
-            results.append(kl)
-            d_logits = (1 - mix.alpha) * d_logits + mix.alpha * mix.temperature * d_kl
+        logits = constrain(times_table(x, weight, True), *shards, None, vocab)
+        if is_native:
+            log_probs, leads, d_logits = softmax_in_place(logits, target, weight, cap, any(wanted))
+            kl = None
+        else:
+            teacher_logits = teacher and einsum("abte,ve->abtv", chunk_of(teacher[0]), teacher_matrix)
+            teacher_logits = teacher and constrain(teacher_logits, *shards, None, vocab)
+            log_probs, leads, kl, d_logits = _softmax(logits, target, weight, cap, teacher_logits, mix)
+        results = [log_probs, *([leads] if with_leads else []), *([] if kl is None else [kl])]
         by_token = [
             jax.lax.dynamic_update_slice_in_dim(whole, jnp.where(weight != 0, part, 0), index * chunk, 2)
             for whole, part in zip(by_token, results, strict=True)
         ]
-        if cap:
-            d_logits *= 1 - (logits / cap) ** 2
-        d_logits = jnp.where(weight[..., None] != 0, d_logits * weight[..., None], 0).astype(x.dtype)
+        d_logits = d_logits.astype(x.dtype)
         if want_hidden:
             d_x = constrain(times_table(d_logits, weight, False), *SHARDS, None, None).astype(x.dtype)
             d_hidden = jax.lax.dynamic_update_slice_in_dim(d_hidden, d_x, index * chunk, 2)
@@ -302,3 +288,31 @@ def _loop(
     if want_table:
         d_table = constrain(d_table.sum(axis=(0, 1)), "vocab", "embed").astype(table.dtype)
     return by_token, d_hidden, d_table
+
+
+def _softmax(
+    logits: Array, targets: Array, weights: Array, cap: float | None, teacher_logits: Any, mix: Mix | None
+) -> tuple[Array, Array, Array | None, Array]:
+    """A chunk's log-probabilities, leads and KL divergences, and the weighted loss's gradient before the soft cap."""
+    logits = soft_cap(logits, cap)
+    max_logit = logits.max(axis=-1, keepdims=True)
+    exp_logits = jnp.exp(logits - max_logit)
+    denominator = exp_logits.sum(axis=-1, keepdims=True)
+    target_logit = jnp.take_along_axis(logits, targets[..., None], axis=-1, mode="promise_in_bounds")
+    log_probs = (target_logit - max_logit - jnp.log(denominator))[..., 0]
+    is_target = targets[..., None] == jnp.arange(logits.shape[-1])
+    leads = target_logit[..., 0] - jnp.where(is_target, -jnp.inf, logits).max(axis=-1)
+    kl, d_logits = None, exp_logits * (1 / denominator) - is_target
+    if mix:
+        log_p, log_q = (
+            jax.nn.log_softmax(z / mix.temperature) for z in (soft_cap(teacher_logits, mix.teacher_cap), logits)
+        )
+        if mix.is_reverse:
+            kl = (jnp.exp(log_q) * (log_q - log_p)).sum(axis=-1)
+            d_kl = jnp.exp(log_q) * (log_q - log_p - kl[..., None])
+        else:
+            kl, d_kl = (jnp.exp(log_p) * (log_p - log_q)).sum(axis=-1), jnp.exp(log_q) - jnp.exp(log_p)
+        d_logits = (1 - mix.alpha) * d_logits + mix.alpha * mix.temperature * d_kl
+    if cap:
+        d_logits *= 1 - (logits / cap) ** 2
+    return log_probs, leads, kl, jnp.where(weights[..., None] != 0, d_logits * weights[..., None], 0)

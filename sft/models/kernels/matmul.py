@@ -24,23 +24,32 @@ class Hints(NamedTuple):
     stored: blas.Stored | None = None
     """Where the matrix was sliced and cast from. It gets no gradient."""
     needed: Bool[Array, "*rows"] | None = None
-    """The rows whose results are used. The others may come out as zeros."""
+    """The rows whose results are used. The others may lack the product."""
 
 
 def matmul(
-    x: Float[Array, "*rows inputs"], matrix: Array, *, transposed: bool, hints: Hints | None = None
+    x: Float[Array, "*rows inputs"],
+    matrix: Array,
+    *,
+    transposed: bool,
+    hints: Hints | None = None,
+    plus: jax.tree_util.Partial | None = None,
 ) -> Float[Array, "*rows outputs"]:
-    """`matrix` is [inputs, outputs], or [outputs, inputs] if `transposed`."""
+    """`matrix` is [inputs, outputs], or [outputs, inputs] if `transposed`.
+
+    `plus(x)` is added to the product. BLAS does that as it multiplies, forward and back.
+    """
     if uses_blas(x.dtype, x.size // x.shape[-1], matrix):
         stored, needed = hints or Hints()
         stored = jax.lax.stop_gradient(stored or blas.Stored(matrix[None]))
         needed = jnp.ones(x.shape[:-1], bool) if needed is None else needed
-        result: Any = _by_blas(x, matrix.astype(x.dtype), stored, needed, transposed)
+        result: Any = _by_blas(x, matrix.astype(x.dtype), stored, needed, plus, transposed)
         return result
     # Flattening a sharded sequence axis into the batch would move data between devices.
     rows = x.reshape(-1, x.shape[-1]) if ways("activation_length") == 1 else x
     y: Any = _on_cpu(rows, matrix, transposed) if is_one_cpu() else rows @ (matrix.T if transposed else matrix)
-    return y.reshape(*x.shape[:-1], -1)
+    y = y.reshape(*x.shape[:-1], -1)
+    return y + plus(x) if plus else y
 
 
 def summed_outer_products(a: Float[Array, "rows m"], b: Float[Array, "rows n"]) -> Float[Array, "m n"]:
@@ -101,20 +110,22 @@ def _backward(transposed: bool, residuals: Any, d_y: Array) -> Any:
 _on_cpu.defvjp(_forward, _backward)
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(4,))
-def _by_blas(x: Array, matrix: Array, stored: blas.Stored, needed: Array, transposed: bool) -> Array:
+@functools.partial(jax.custom_vjp, nondiff_argnums=(5,))
+def _by_blas(*arguments: Any) -> Array:
+    return _blas_forward(*arguments)[0]
+
+
+def _blas_forward(x: Array, matrix: Array, stored: blas.Stored, needed: Array, plus: Any, transposed: bool) -> Any:
     """`matrix` is only there to take the gradient. Nothing reads it, so XLA drops the slice and cast that make it."""
-    return blas.product(x, stored, needed, transposed=transposed)
-
-
-def _blas_forward(x: Array, matrix: Array, stored: blas.Stored, needed: Array, transposed: bool) -> Any:
-    return blas.product(x, stored, needed, transposed=transposed), (x, stored, needed)
+    added, pull_back = jax.vjp(lambda plus, x: plus(x), plus, x) if plus else (None, None)
+    return blas.product(x, stored, needed, added, transposed=transposed), (x, stored, needed, pull_back)
 
 
 def _blas_backward(transposed: bool, residuals: Any, d_y: Array) -> Any:
-    x, stored, needed = residuals
+    x, stored, needed, pull_back = residuals
+    d_plus, d_x = pull_back(d_y) if pull_back else (None, None)
     d_matrix = blas.summed_outer_products(*((d_y, x) if transposed else (x, d_y)), needed)
-    return blas.product(d_y, stored, needed, transposed=not transposed), d_matrix, None, None
+    return blas.product(d_y, stored, needed, d_x, transposed=not transposed), d_matrix, None, None, d_plus
 
 
 _by_blas.defvjp(_blas_forward, _blas_backward)

@@ -1,65 +1,19 @@
-// The attention kernel's handlers for jax.ffi. They choose the vector instructions, and give tiles to XLA's threads.
-
-#include <cmath>
-#include <cstring>
-#include <utility>
+// The attention kernel's handlers for jax.ffi. They give tiles to XLA's threads.
 
 #include "problem.h"
-#include "threads.h"
+
+#define KERNEL "tiles.h"
+#include "instruction_sets.h"
 
 namespace sft {
-
-// Every CPU has vectors of four floats: SSE2, or NEON.
-namespace baseline {
-constexpr int kLanes = 4;
-#define TARGET
-#include "vectors.h"
-#include "tiles.h"
-#undef TARGET
-}  // namespace baseline
-
-#ifdef __x86_64__
-namespace avx2 {
-constexpr int kLanes = 8;
-#define TARGET __attribute__((target("avx2,fma")))
-#include "vectors.h"
-#include "tiles.h"
-#undef TARGET
-}  // namespace avx2
-
-namespace avx512 {
-constexpr int kLanes = 16;
-#define TARGET __attribute__((target("avx512f,avx512dq,fma")))
-#include "vectors.h"
-#include "tiles.h"
-#undef TARGET
-}  // namespace avx512
-#endif
 
 using Input = ffi::Buffer<ffi::F32>;
 using Output = ffi::ResultBuffer<ffi::F32>;
 using Tokens = ffi::Buffer<ffi::S32>;
 
-template <typename Worker>
-void TakeItems(Job<Problem>& job) {
-  Worker worker(job.problem);
-  job.TakeItems([&](int64_t item) { job.problem.d_y ? worker.Backward(item) : worker.Forward(item); });
-}
-
-void Work(Job<Problem>& job, int32_t most_lanes) {
-#ifdef __x86_64__
-  if (most_lanes >= 16 && __builtin_cpu_supports("avx512dq")) return TakeItems<avx512::Worker>(job);
-  if (most_lanes >= 8 && __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
-    return TakeItems<avx2::Worker>(job);
-  }
-#endif
-  TakeItems<baseline::Worker>(job);
-}
-
 ffi::Future Run(ffi::ThreadPool& pool, Problem problem, int64_t items, int32_t most_lanes) {
   problem.FindKeyBlocks();
-  auto work = [most_lanes](Job<Problem>& job) { Work(job, most_lanes); };
-  return RunJob(pool, pool.num_threads(), std::move(problem), items, work);
+  return RunWorkers(pool, std::move(problem), items, most_lanes);
 }
 
 Problem Read(Input q, Input k, Input v, Tokens queries, Tokens keys, float scale, float soft_cap, int32_t window) {

@@ -1,6 +1,8 @@
 // Matrix products for jax.ffi. A BLAS library multiplies; this file gives it tiles, one at a time on each of XLA's
 // threads. The library's own threads would spin beside XLA's after each product.
 
+#include <sys/mman.h>
+
 #include <cstring>
 #include <mutex>
 #include <vector>
@@ -117,7 +119,7 @@ struct Rows {
   std::vector<int64_t> picked;
 };
 
-// c = a b + beta c, where a is m x k and b is k x n. With `c_rows` or a transposed b, beta must be 0.
+// c = a b + beta c, where a is m x k and b is k x n. beta is 0 or 1.
 struct Product {
   int64_t m, n, k;
   Factor a, b;
@@ -131,11 +133,12 @@ struct Product {
   // Chooses the tiles with which `threads` finish soonest, and returns their number.
   int64_t ChooseTiles(int64_t threads) {
     const int64_t fewest = CeilDiv(n, std::clamp(kColumnsPerRow * m, kLeastTileColumns, kMostTileColumns));
+    const int64_t copies = b.is_bfloat16 ? 2 : 1;
     int64_t least_cost = INT64_MAX;
     for (int64_t down = 1; down <= std::min(threads, CeilDiv(m, kPackingCost)); ++down) {
       for (int64_t across = fewest; across < fewest + threads; ++across) {
         const int64_t rows = CeilDiv(m, down), columns = CeilDiv(n, across);
-        const int64_t cost = CeilDiv(down * across, threads) * (rows * columns + kPackingCost * (rows + columns));
+        const int64_t cost = CeilDiv(down * across, threads) * (rows * columns + kPackingCost * (rows + copies * columns));
         if (cost < least_cost) least_cost = cost, tile_rows = rows, tile_columns = columns;
       }
     }
@@ -154,14 +157,16 @@ struct Product {
     for (int64_t done = 0; done < k; done += step) {
       const int64_t depth = std::min(step, k - done);
       const Factor left = a.Part(row, done, rows, depth, widened), right = b.Part(done, column, depth, columns, widened);
-      const float kept = done ? 1 : beta;
+      const float kept = done ? 1 : is_in_place * beta;
       if (is_in_place) Multiply(rows, columns, depth, left, right, kept, c + row * n + column, n);
       else if (swaps) Multiply(columns, rows, depth, right.Transposed(), left.Transposed(), kept, result.data(), rows);
       else Multiply(rows, columns, depth, left, right, kept, result.data(), columns);
     }
     for (int64_t i = 0; i < rows && !is_in_place; ++i) {
       float* to = c + (c_rows.empty() ? row + i : c_rows[row + i]) * n + column;
-      for (int64_t j = 0; j < columns; ++j) to[j] = result[swaps ? j * rows + i : i * columns + j];
+      for (int64_t j = 0; j < columns; ++j) {
+        to[j] = (beta ? to[j] : 0) + result[swaps ? j * rows + i : i * columns + j];
+      }
     }
   }
 };
@@ -177,21 +182,31 @@ ffi::Future Run(ffi::ThreadPool& pool, Product product) {
   });
 }
 
+// XLA maps a call's temporaries afresh, and each small page of them costs a fault. NumPy gives the same advice.
+void PreferHugePages(void* data, size_t bytes) {
+#ifdef MADV_HUGEPAGE
+  constexpr uintptr_t kHugePage = 1 << 21;
+  const uintptr_t address = reinterpret_cast<uintptr_t>(data), skipped = -address % kHugePage;
+  if (bytes >= 8 * kHugePage) madvise(reinterpret_cast<void*>(address + skipped), bytes - skipped, MADV_HUGEPAGE);
+#endif
+}
+
 using Input = ffi::Buffer<ffi::F32>;
 using Output = ffi::ResultBuffer<ffi::F32>;
 using Needed = ffi::Buffer<ffi::PRED>;
 
-// y = x matrices[index], with that matrix transposed if asked.
+// y = x matrices[index], with that matrix transposed if asked. `before` is as in SummedOuterProducts.
 ffi::Future RowsTimesMatrix(ffi::ThreadPool pool, bool transposed, Input x, ffi::AnyBuffer matrices,
-                            ffi::BufferR0<ffi::S32> index, Needed needed, Output y) {
+                            ffi::BufferR0<ffi::S32> index, Needed needed, ffi::RemainingArgs before, Output y) {
+  PreferHugePages(y->untyped_data(), y->size_bytes());
   Rows rows(needed);
   Product p = {rows.count, y->dimensions()[1], x.dimensions()[1]};
   const size_t matrix_bytes = matrices.size_bytes() / matrices.dimensions()[0];
   const char* matrix = static_cast<const char*>(matrices.untyped_data()) + *index.typed_data() * matrix_bytes;
   p.a = {rows.Of(x, p.a_copy), p.k, false};
   p.b = {matrix, matrices.dimensions()[2], transposed, matrices.element_type() == ffi::BF16};
-  p.c = y->typed_data(), p.c_rows = std::move(rows.picked);
-  std::fill(p.c + (p.c_rows.empty() ? p.m * p.n : 0), p.c + y->element_count(), 0.f);
+  p.beta = before.size(), p.c = y->typed_data(), p.c_rows = std::move(rows.picked);
+  if (before.empty()) std::fill(p.c + (p.c_rows.empty() ? p.m * p.n : 0), p.c + y->element_count(), 0.f);
   return Run(pool, std::move(p));
 }
 
@@ -214,7 +229,8 @@ extern "C" void sft_use_blas(Sgemm* gemm, Sgemv* gemv, SetThreads* threads) {
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(sft_rows_times_matrix, RowsTimesMatrix,
                               ffi::Ffi::Bind().Ctx<ffi::ThreadPool>().Attr<bool>("transposed").Arg<Input>()
-                                  .Arg<ffi::AnyBuffer>().Arg<ffi::BufferR0<ffi::S32>>().Arg<Needed>().Ret<Input>());
+                                  .Arg<ffi::AnyBuffer>().Arg<ffi::BufferR0<ffi::S32>>().Arg<Needed>().RemainingArgs()
+                                  .Ret<Input>());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(sft_summed_outer_products, SummedOuterProducts,
                               ffi::Ffi::Bind().Ctx<ffi::ThreadPool>().Arg<Input>().Arg<Input>().Arg<Needed>()
                                   .RemainingArgs().Ret<Input>());

@@ -1,4 +1,4 @@
-// Flash attention for one head and one tile of queries. attention.cc includes this once for each instruction set.
+// Flash attention for one head and one tile of queries. attention.cc compiles this once for each instruction set.
 //
 // Scores are [keys, queries], with the queries along a vector. The softmax then sums whole vectors, and the keys of a
 // chunk may be any that are visible, wherever they lie in the row. Names that end in _t are [size, queries].
@@ -17,6 +17,8 @@ class Worker {
     gathered_v_ = std::exchange(next, next + kChunkKeys * value_size_);
     of_chunk_ = next;
   }
+
+  void Run(int64_t item) { p_.d_y ? Backward(item) : Forward(item); }
 
   // An item is a tile of a head. The last tiles see the most keys, so they come first.
   TARGET void Forward(int64_t item) {

@@ -1,5 +1,4 @@
-// Arithmetic on vectors of kLanes floats. attention.cc includes this once for each instruction set, which it names by
-// TARGET.
+// Arithmetic on vectors of kLanes floats. instruction_sets.h includes this once for each set, which it names by TARGET.
 
 typedef float Floats __attribute__((vector_size(4 * kLanes)));
 // A comparison gives -1 where it holds, and 0 elsewhere.

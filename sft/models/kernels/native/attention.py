@@ -1,0 +1,87 @@
+"""Flash attention on all cores of a CPU."""
+
+import functools
+import math
+import os
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.ad_checkpoint import checkpoint_name
+from jaxtyping import Array
+
+from sft.models.basic import SAVED_NAME
+from sft.models.kernels import native
+from sft.models.kernels.mask import ByHead, TokenPositions
+from sft.models.kernels.sinks import add_sinks, sinks_gradient
+from sft.models.spec import AttentionSpec
+
+# Queries in a tile. Head sizes are padded to a multiple of it too.
+TILE = 32
+UNLIMITED = np.iinfo(np.int32).max
+
+
+def native_attention(
+    q: ByHead,
+    k: ByHead,
+    v: ByHead,
+    q_positions: TokenPositions,
+    kv_positions: TokenPositions,
+    spec: AttentionSpec,
+    sinks: Any = None,
+) -> ByHead:
+    """Attention on one device's shard of the arrays, which are float32."""
+
+    def padded(x: Array) -> Array:
+        return jnp.pad(x, [(0, 0), (0, 0), (0, 0), (0, -x.shape[-1] % TILE)])
+
+    by_head = (padded(x).swapaxes(1, 2) for x in (k, v))
+    y: Any = _attend(padded(q), *by_head, sinks, _stacked(q_positions), _stacked(kv_positions), spec)
+    return y[..., : v.shape[-1]]
+
+
+def _stacked(positions: TokenPositions) -> Array:
+    """[batch, length, 4], as `Token` in problem.h."""
+    ends = jnp.full_like(positions.order, UNLIMITED) if positions.subtree_end is None else positions.subtree_end
+    return jnp.stack([positions.order, positions.position, positions.segment, ends], axis=-1, dtype=jnp.int32)
+
+
+def _call(name: str, shapes: list[tuple[int, ...]], spec: AttentionSpec, *arrays: Array) -> Any:
+    native.load("attention", name)
+    return jax.ffi.ffi_call(name, [jax.ShapeDtypeStruct(shape, jnp.float32) for shape in shapes])(
+        *arrays,
+        scale=np.float32(spec.query_scale),
+        soft_cap=np.float32(spec.soft_cap or 0),
+        window=np.int32(min(spec.window or UNLIMITED, UNLIMITED)),
+        most_lanes=np.int32(native.MOST_LANES),
+    )
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(6,))
+def _attend(*arguments: Any) -> Array:
+    return _forward(*arguments)[0]
+
+
+def _forward(q: Array, k: Array, v: Array, sinks: Any, queries: Array, keys: Array, spec: AttentionSpec) -> Any:
+    outputs = _call("sft_attention_forward", [(*q.shape[:3], v.shape[3]), q.shape[:3]], spec, q, k, v, queries, keys)
+    outputs = outputs if sinks is None else add_sinks(*outputs, sinks=sinks)
+    y, logsumexp = (checkpoint_name(x, SAVED_NAME) for x in outputs)
+    return y, (q, k, v, sinks, queries, keys, y, logsumexp)
+
+
+def _backward(spec: AttentionSpec, residuals: Any, d_y: Array) -> Any:
+    q, k, v, sinks, queries, keys, y, logsumexp = residuals
+    (batch, q_length, heads, _), (_, kv_heads, kv_length, _) = q.shape, k.shape
+    # A thread takes one query head, and sums its own gradients of the keys and values. If the heads are too few for the
+    # cores, their queries are divided into parts.
+    parts = min(math.ceil(2 * (os.cpu_count() or 1) / (batch * heads)), math.ceil(q_length / (4 * TILE)))
+    partial_shapes = [(batch, kv_heads, heads // kv_heads * parts, kv_length, x.shape[3]) for x in (k, v)]
+    arrays = q, k, v, queries, keys, y, logsumexp, d_y
+    d_q, *partial_sums = _call("sft_attention_backward", [q.shape, *partial_shapes], spec, *arrays)
+    # As additions, which fuse with the transposition. XLA's reduction over a middle axis takes several times as long.
+    d_k, d_v = (functools.reduce(jnp.add, jnp.unstack(x, axis=2)) for x in partial_sums)
+    return d_q, d_k, d_v, None if sinks is None else sinks_gradient(y, d_y, logsumexp, sinks), None, None
+
+
+_attend.defvjp(_forward, _backward)
