@@ -13,14 +13,14 @@ from sft.data.batching.batches import Batch, Tokens
 from sft.metrics.clock import StepClock
 from sft.metrics.logger import BufferedLogger, Counts
 from sft.training.feed import TrainFeed
-from sft.training.objectives.base import LEADS, example_losses
+from sft.training.objectives.base import GREEDY, LEADS, example_losses
 from sft.training.source import PREFETCH
 
 
 class Hooks(hooks.TrainingHooks, hooks.DataHooks):
     """Feeds batches to the loop and times each step.
 
-    `is_interrupted` is asked before each eval batch, and `on_leads` is given the batch with its `LEADS`.
+    `is_interrupted` is asked before each eval batch, and `on_leads` is given the batch with its `GREEDY` and `LEADS`.
     """
 
     def __init__(
@@ -31,7 +31,7 @@ class Hooks(hooks.TrainingHooks, hooks.DataHooks):
         train: TrainFeed | None,
         eval: grain.MapDataset[Batch] | None,
         is_interrupted: Callable[[], bool] = lambda: False,
-        on_leads: Callable[[Batch, Any], None] | None = None,
+        on_leads: Callable[[Batch, Any, Any], None] | None = None,
     ) -> None:
         self._clock, self._logger, self._flops, self._train, self._eval = clock, logger, flops, train, eval
         self._is_interrupted, self._on_leads = is_interrupted, on_leads
@@ -86,7 +86,7 @@ class Hooks(hooks.TrainingHooks, hooks.DataHooks):
         assert self._eval is not None
         timed = self._clock.stop("eval", metrics)
         if self._on_leads and LEADS in metrics:
-            self._on_leads(self._batch, metrics[LEADS])
+            self._on_leads(self._batch, metrics[GREEDY], metrics[LEADS])
         place = self._eval_index, len(self._eval), self._batch.set_name
         losses = functools.partial(example_losses, self._batch)
         self._logger.add_eval(train_ctx.train_steps, timed, self._batch.examples, *place, losses)

@@ -11,27 +11,30 @@ CERTAIN = 0.2
 
 
 class Drafts:
-    """Collects, during one eval pass, how far each target's logit is above all others."""
+    """Collects, during one eval pass, the greedy token in each target's place, and how far its logit leads."""
 
     def __init__(self, switch_length: int) -> None:
         """In an example beyond `switch_length`, the loss rotates tokens in another way than decoding does."""
         self._switch_length = switch_length
-        self._places: dict[int, tuple[jax.Array, np.ndarray]] = {}
+        self._places: dict[int, tuple[jax.Array, jax.Array, np.ndarray]] = {}
 
-    def add(self, batch: Batch, leads: jax.Array) -> None:
+    def add(self, batch: Batch, greedy: jax.Array, leads: jax.Array) -> None:
         """Does not wait for the device."""
         for example, places in zip(batch.examples.tolist(), batch.target_places, strict=True):
-            self._places[example] = leads, places
+            self._places[example] = greedy, leads, places
 
     def clear(self) -> None:
         self._places.clear()
 
-    def followed(self, question: Question) -> int:
-        """How many tokens of the reference, and then its stop token, greedy decoding is certain to write."""
+    def known(self, question: Question) -> list[int]:
+        """The tokens that greedy decoding is certain to write first: some of the reference, and perhaps one more."""
         if question.example not in self._places:
-            return 0
-        leads, places = self._places[question.example]
+            return []
+        greedy, leads, places = self._places[question.example]
         if len(places) >= self._switch_length:
-            return 0
+            return []
         of_reply = places[len(question.prompt) - 1 :][: len(question.reference) + 1]
-        return int(np.logical_and.accumulate(np.asarray(leads).ravel()[of_reply] > CERTAIN).sum())
+        tokens = np.asarray(greedy).ravel()[of_reply]
+        is_known = np.asarray(leads).ravel()[of_reply] > CERTAIN
+        is_known[1:] &= tokens[:-1] == question.reference
+        return tokens[np.logical_and.accumulate(is_known)].tolist()

@@ -94,8 +94,10 @@ class HeldOutScorer(Scorer):
         """By its prefix in the eval line, the numbers of the headline's questions and of each set's."""
         return {prefix: part.numbers for prefix, part in self._parts.items()}
 
-    def finished_answers(self, model: Decoder, should_stop: Callable[[], bool]) -> dict[int, Answer]:
-        answers = dict(sorted(super().finished_answers(model, should_stop).items()))
+    def finished_answers(
+        self, model: Decoder, should_stop: Callable[[], bool], for_scores_only: bool = False
+    ) -> dict[int, Answer]:
+        answers = dict(sorted(super().finished_answers(model, should_stop, for_scores_only).items()))
         if not (self.rewards.names and answers):
             return answers
         problems = (self.split.problem(self.questions[number].example) for number in answers)

@@ -87,6 +87,11 @@ class QuestionReader:
         row = self._rows.get(self._examples.place(question.example), {})
         return Answer(text, reference, stopped, parsed, question.counts_for_text, question.counts_for_calls, row)
 
+    def has_left_reference(self, question: Question, tokens: Sequence[int]) -> bool:
+        """Whether an answer that begins so cannot be an exact match, however it goes on."""
+        begun = self._renderer.parse(tokens, prompt=question.prompt, finished=False)["content"].strip()
+        return not str(question.expected).startswith(begun)
+
     def _replies(self, record: list[int]) -> list[tuple[int, np.ndarray, int, int]]:
         """For each learned reply: its example's number and tokens, and where in them it starts and ends."""
         found = []

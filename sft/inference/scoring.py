@@ -147,31 +147,38 @@ class Scorer:
                 names += [prefix + name for name in measure(built_in, right) if name not in built_in]
         return names
 
-    def answers(self, model: Decoder, should_stop: Callable[[], bool] = lambda: False) -> list[Answer]:
+    def answers(
+        self, model: Decoder, should_stop: Callable[[], bool] = lambda: False, for_scores_only: bool = False
+    ) -> list[Answer]:
         """The answers to `questions`. If `should_stop` cuts that short, only those before the first unfinished one."""
-        finished = self.finished_answers(model, should_stop)
+        finished = self.finished_answers(model, should_stop, for_scores_only)
         return [finished[number] for number in itertools.takewhile(finished.__contains__, itertools.count())]
 
-    def finished_answers(self, model: Decoder, should_stop: Callable[[], bool]) -> dict[int, Answer]:
+    def finished_answers(
+        self, model: Decoder, should_stop: Callable[[], bool], for_scores_only: bool = False
+    ) -> dict[int, Answer]:
         """By the question's number. `should_stop` is asked after each step.
 
         Decoding starts where `drafts` cannot tell how an answer goes on. They are used up, as the model may change.
+        With `for_scores_only`, an answer that only `exact_match` reads is cut off where it is certain to be wrong.
         """
-        followed = [self.drafts.followed(question) for question in self.questions]
+        drafts = [self.drafts.known(question)[: question.max_new_tokens] for question in self.questions]
         self.drafts.clear()
         engine = functools.cache(lambda: Engine.for_run(self._spec, model, self._reader.stops))
         finished: dict[int, Answer] = {}
         with progress(f"Answering the {self._reader.split_name} prompts", len(self.questions)) as bar:
-            for _, numbers in itertools.groupby(range(len(self.questions)), self._set_names.__getitem__):
-                requests = {}
+            for name, numbers in itertools.groupby(range(len(self.questions)), self._set_names.__getitem__):
+                requests, may_cut = {}, for_scores_only and self.scores_of(name).keys() == {"exact_match"}
                 for number in numbers:
-                    question, known = self.questions[number], followed[number]
-                    draft, limit = question.reference[:known], question.max_new_tokens
-                    if known > len(draft) or known >= limit:
-                        finished[number] = self._reader.answer(question, draft[:limit], len(draft) < limit)
+                    question, draft = self.questions[number], drafts[number]
+                    room = question.max_new_tokens - len(draft)
+                    if draft and draft[-1] in self._reader.stops:
+                        finished[number] = self._reader.answer(question, draft[:-1])
+                    elif not room or (may_cut and self._reader.has_left_reference(question, draft)):
+                        finished[number] = self._reader.answer(question, draft, stopped=False)
                     else:
                         prompt, tiles = question.prompt + draft, self._reader.tiles
-                        requests[number] = Request(number, prompt, Sampling(limit - known), tiles=tiles)
+                        requests[number] = Request(number, prompt, Sampling(room), tiles=tiles)
                 for grown in engine().run(requests.values()) if requests else [[]]:
                     for reply in (reply for reply in grown if reply.finish_reason):
                         question = self.questions[reply.number]
@@ -208,10 +215,12 @@ class Scorer:
             "should be high or low. Set greater_is_better to true or false."
         )
 
-    def line(self, step: int, answers: list[Answer]) -> Line:
+    def line(self, step: int, answers: list[Answer], for_scores_only: bool = False) -> Line:
         """The scores of the headline's answers and of each set's, as part of an eval line."""
         answers = [with_own_values(self.scores_of(name), x) for name, x in zip(self._set_names, answers, strict=True)]
-        self.answered = {earlier: x for earlier, x in self.answered.items() if earlier == 0} | {step: answers}
+        self.answered = {earlier: x for earlier, x in self.answered.items() if earlier == 0}
+        if not (for_scores_only and any(part.scores.keys() == {"exact_match"} for part in self._parts.values())):
+            self.answered[step] = answers
         return {
             f"eval/{prefix}{name}": value
             for prefix, part in self._parts.items()

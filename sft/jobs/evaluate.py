@@ -48,7 +48,7 @@ def evaluate(
         store_features(spec, data)
         prepared = prepare_objective(spec, data, None, lambda: load_base(spec), run and run.folder)
         model, step = loaded or open_model(spec, checkpoint), checkpoint.step if checkpoint else 0
-        line, losses = evaluate_once(spec, model, data.eval, scorer, prepared["eval"], step)
+        line, losses = evaluate_once(spec, model, data.eval, scorer, prepared["eval"], step, bool(output))
     if output:
         records = row_results(data.eval, losses, scorer, step, line)
         on_leader(lambda: write_records(list(records), Path(output).expanduser()))

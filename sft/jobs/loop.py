@@ -4,7 +4,7 @@ import contextlib
 import functools
 import logging
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import NamedTuple
 
 import grain
@@ -83,7 +83,7 @@ def fit(
             steps = _compile(spec, model, optimizer, schedule, lengths, source.joining, data.eval)
 
         with StopSignal() as signal, _open_logger(spec, data, source, folder, first_step, display, scorer) as logger:
-            add_scores = _scoring(spec, model, scorer, last_step)
+            add_scores = _scoring(spec, model, scorer, last_step, (0, last_step) if config.report_prompts else ())
 
             def score(step: int) -> None:
                 add_scores(step, logger, clock, stopping.should_stop_eval)
@@ -136,7 +136,13 @@ class Evaluated(NamedTuple):
 
 
 def evaluate_once(
-    spec: RunSpec, decoder: Decoder, split: Split, scorer: Scorer | None, prepared: Prepared, step: int
+    spec: RunSpec,
+    decoder: Decoder,
+    split: Split,
+    scorer: Scorer | None,
+    prepared: Prepared,
+    step: int,
+    keeps_answers: bool = False,
 ) -> Evaluated:
     """One eval pass over the weights of `step`, through the same trainer, clock and logger as in training."""
     assert spec.eval_shape
@@ -149,22 +155,29 @@ def evaluate_once(
         hooks = Hooks(clock, logger, FlopCount.of(decoder), None, batches, stop_if_signalled, on_leads)
         SftTrainer(model, None, steps, hooks, first_step=step, skip_sharding_optimizer=True).evaluate()
         logger.flush()
-        _scoring(spec, model, scorer, max(step, 1))(step, logger, clock, stop_if_signalled)
+        add_scores = _scoring(spec, model, scorer, max(step, 1), [step] if keeps_answers else [])
+        add_scores(step, logger, clock, stop_if_signalled)
     if logger.not_finite:
         raise RunFailed(logger.not_finite.describe(split.examples.where))
     return Evaluated(logger.evals[step], logger.eval_losses)
 
 
-def _scoring(spec: RunSpec, model: TunixMaxTextAdapter, scorer: Scorer | None, last_step: int) -> Callable[..., None]:
-    """What follows an eval's loss pass. A run that samples has no such pass, and only answers."""
+def _scoring(
+    spec: RunSpec, model: TunixMaxTextAdapter, scorer: Scorer | None, last_step: int, shown_steps: Collection[int]
+) -> Callable[..., None]:
+    """What follows an eval's loss pass. A run that samples has no such pass, and only answers.
+
+    The answers of `shown_steps` are read afterwards, so they must be whole.
+    """
     if isinstance(scorer, HeldOutScorer):
         return HeldOutEval(spec, scorer, model, last_step).run
-    return functools.partial(_score, scorer, model.base)
+    return functools.partial(_score, scorer, model.base, shown_steps)
 
 
 def _score(
     scorer: Scorer | None,
     model: Decoder,
+    shown_steps: Collection[int],
     step: int,
     logger: BufferedLogger,
     clock: StepClock,
@@ -177,11 +190,11 @@ def _score(
     if step not in logger.unscored:
         scorer.drafts.clear()
         return
-    started = time.perf_counter()
+    started, for_scores_only = time.perf_counter(), step not in shown_steps
     with clock.part("eval"):
-        answers = scorer.answers(model, should_stop)
+        answers = scorer.answers(model, should_stop, for_scores_only)
         if len(answers) == len(scorer.questions):
-            logger.add_scores(step, scorer.line(step, answers), time.perf_counter() - started)
+            logger.add_scores(step, scorer.line(step, answers, for_scores_only), time.perf_counter() - started)
 
 
 def _compile(

@@ -16,6 +16,7 @@ from sft.config import load_config
 from sft.data.batching.epochs import Epochs
 from sft.data.prepare import prepare_data
 from sft.inference import drafts, engine
+from sft.inference.questions import QuestionReader
 from sft.inference.scoring import Scorer
 from sft.metrics.logger import BufferedLogger
 from sft.setup import tuning
@@ -79,12 +80,36 @@ def test_answers_that_follow_their_reference_partway_or_to_the_limit_are_those_o
 ):
     rows = [("cat eats", "cat and dog"), ("dog sees", "dog"), ("bird and", "cat bird"), ("bird eats", "bird")]
     keys, answers, lines = {"eval_file": write_csv(tmp_path / "partly.csv", rows)}, [], Scorer.line
-    monkeypatch.setattr(Scorer, "line", lambda self, step, found: (answers.append(found), lines(self, step, found))[1])
+    monkeypatch.setattr(Scorer, "line", lambda *given: (answers.append(given[2]), lines(*given))[1])
     for certain, limit in itertools.product((drafts.CERTAIN, math.inf), (1, 8)):
         monkeypatch.setattr(drafts, "CERTAIN", certain)
         router.evaluate(step="last", eval_max_new_tokens=limit, **keys)
     assert answers[:2] == answers[2:] and [x.text for x in answers[1]] == ["cat", "dog", "bird", "bird"]
     assert [x.stopped for x in answers[0] + answers[1]] == [False] * 4 + [True] * 4
+
+
+def test_exact_match_alone_decodes_no_wrong_answer_unless_its_text_is_asked_for(router, tmp_path, monkeypatch):
+    rows = [("cat eats", "dog"), ("dog sees", "dog"), ("bird and", "bird cat"), ("bird eats", "cat")]
+    keys = {"eval_file": write_csv(tmp_path / "wrong.csv", rows), "eval_metrics": ["exact_match"], "step": "last"}
+    add, decoded = engine.Engine.add, []
+    monkeypatch.setattr(engine.Engine, "add", lambda self, request: (decoded.append(request), add(self, request)))
+    assert router.evaluate(**keys)["eval/exact_match"] == 1 / 4 and not decoded
+    assert router.evaluate(**keys, output=tmp_path / "out.csv")["eval/exact_match"] == 1 / 4 and len(decoded) == 2
+    written = csv.DictReader((tmp_path / "out.csv").read_text(encoding="utf-8-sig").splitlines())
+    assert [(x["answer"], x["finish_reason"]) for x in written] == [(text.split()[0], "stop") for text, _ in rows]
+
+
+@pytest.mark.parametrize(
+    ("begun", "has_left"),
+    [("", False), (" \nca", False), ("cat ", False), ("<thi", False), ("<think>a dog", False), ("cats", True)],
+)
+def test_an_answer_has_left_its_reference_only_if_nothing_can_mend_it(model_folder, tmp_path, begun, has_left):
+    data = prepare_data(
+        load_config({"model": model_folder("llama"), "train_file": write_csv(tmp_path / "a.csv", TICKETS[:1])}), {}
+    )
+    reader = QuestionReader(data.train, data.renderer, data.renderer.stop_ids())
+    tokens = data.renderer.tokenizer.encode(begun, add_special_tokens=False)
+    assert reader.has_left_reference(next(reader.last_replies([0])), tokens) == has_left
 
 
 def test_the_best_step_is_kept_and_named(router, tmp_path):

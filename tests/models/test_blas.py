@@ -51,12 +51,13 @@ def test_the_needed_rows_products_are_numpys(sides, share, transposed, dtype):
     @jax.jit
     def products(x, stack, needed, d_y, total):
         sums = [blas.summed_outer_products(x, d_y, needed, *before) for before in ([], [total])]
-        return blas.product(x, blas.Stored(stack, 2), needed, transposed=transposed), *sums
+        stored = blas.Stored(stack, 2)
+        return *(blas.product(x, stored, needed, *before, transposed=transposed) for before in ([], [d_y])), *sums
 
-    y, outer, added = map(np.asarray, products(x, matrices.mT if transposed else matrices, needed, d_y, total))
+    y, y_added, outer, added = map(np.asarray, products(x, matrices.mT if transposed else matrices, needed, d_y, total))
     expected = x @ matrices[2].astype(np.float32)
     expected[~needed & ~y.any(axis=1)] = 0
-    for ours, theirs in [(y, expected), (outer, x.T @ d_y), (added, total + x.T @ d_y)]:
+    for ours, theirs in [(y, expected), (y_added, expected + d_y), (outer, x.T @ d_y), (added, total + x.T @ d_y)]:
         np.testing.assert_allclose(ours, theirs, rtol=0, atol=1e-5 * max(1, np.abs(theirs).max()))
 
 

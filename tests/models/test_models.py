@@ -18,7 +18,7 @@ from sft.config.presets import presets
 from sft.errors import UserError
 from sft.models.decoder import Decoder
 from sft.models.families import read_architecture
-from sft.models.kernels.loss import summed_cross_entropy, token_log_probs, token_log_probs_and_leads
+from sft.models.kernels.loss import summed_cross_entropy, token_log_probs, token_log_probs_and_greedy
 from sft.models.kernels.mask import TokenPositions
 from sft.models.kernels.tiled import tiled_attention
 from sft.models.spec import AttentionSpec, RopeSpec
@@ -117,10 +117,10 @@ def test_the_chunked_loss_equals_optax_on_all_logits(seed, share, cap):
     np.testing.assert_allclose(with_frozen_table, expected[1][0], atol=3e-5, rtol=1e-5)
 
 
-def test_a_targets_lead_is_over_the_best_other_logit():
-    logits, targets = jnp.array([[[1, 4, 2.5]] * 3]), jnp.array([[1, 0, 2]])
-    log_probs, leads = token_log_probs_and_leads(logits, jnp.eye(3), targets, jnp.array([[1, 0, 2]]), cap=None, chunk=2)
-    assert leads.tolist() == [[1.5, 0, -1.5]]
+def test_the_greedy_tokens_lead_is_over_the_next_logit():
+    logits, targets, weights = jnp.array([[[1, 4, 2.5]] * 3]), jnp.array([[1, 0, 2]]), jnp.array([[1, 0, 2]])
+    log_probs, greedy, leads = token_log_probs_and_greedy(logits, jnp.eye(3), targets, weights, cap=None, chunk=2)
+    assert (greedy.tolist(), leads.tolist()) == ([[1, 0, 1]], [[1.5, 0, 1.5]])
     np.testing.assert_allclose(log_probs[0], jax.nn.log_softmax(logits[0, 0])[targets[0]] * np.array([1, 0, 1]), 1e-6)
 
 

@@ -1,9 +1,10 @@
-"""The CPU's native attention kernel against the one in plain JAX."""
+"""The CPU's native attention and softmax against plain JAX."""
 
 import shutil
 
 import jax
 import numpy as np
+import optax
 import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
@@ -11,18 +12,19 @@ from hypothesis import strategies as st
 from sft.models.kernels import native
 from sft.models.kernels.attention import Kernel
 from sft.models.kernels.mask import TokenPositions
+from sft.models.kernels.native.softmax import softmax_in_place
 from sft.models.spec import AttentionSpec, RopeSpec
 
 pytestmark = pytest.mark.skipif(not shutil.which("c++"), reason="the kernel is built only where there is a compiler")
 
 
 def random_tries(rng, batch, length, is_trie):
-    """Rows of examples or tries of any sizes, and then padding."""
+    """Rows of examples or tries of any sizes, and then padding. With `is_trie=None`, a row is one example."""
     segment, depth, end = np.zeros((3, batch, length), np.int32)
     for row in range(batch):
         path, used = [], length if row == 0 else rng.integers(length + 1)
         for index in range(used):
-            if rng.random() < 0.04:
+            if rng.random() < 0.04 and is_trie is not None:
                 path = path[: rng.integers(len(path) + 1) if is_trie else 0]
             segment[row, index], depth[row, index] = segment[row].max() + (not path), len(path)
             path.append(index)
@@ -40,6 +42,7 @@ def values_and_gradients(kernel, spec, arrays, sinks, q_positions, kv_positions)
 
 @settings(max_examples=5)
 @example(shape=(1, 300, 1, 1, 64, 64), is_trie=True, window=None, cap=None, first_query=0, spread=1)
+@example(shape=(1, 260, 2, 2, 32, 64), is_trie=None, window=150, cap=2.0, first_query=0, spread=1)
 @example(shape=(3, 200, 2, 3, 80, 24), is_trie=True, window=9, cap=3.0, first_query=100, spread=1)
 @example(shape=(2, 97, 3, 1, 192, 128), is_trie=False, window=None, cap=50.0, first_query=0, spread=30)
 @given(
@@ -75,3 +78,37 @@ def test_a_nan_reaches_the_queries_that_see_it(cap):
     positions, k[0, 40] = TokenPositions(order, order, np.ones_like(order)), np.nan
     y = Kernel(is_fused=True).run(q, k, v, positions, positions, AttentionSpec(1, 1, 8, 1, RopeSpec(1e4), None, cap))
     assert np.isnan(y[0, :, 0, 0]).tolist() == [False] * 40 + [True] * 30
+
+
+@settings(max_examples=4)
+@example(vocab=1, cap=None, spread=1)
+@example(vocab=50_001, cap=None, spread=100)
+@example(vocab=512, cap=30.0, spread=20)
+@given(vocab=st.integers(2, 700), cap=st.sampled_from([None, 2.0]), spread=st.just(1))
+def test_the_softmax_is_optaxs(vocab, cap, spread):
+    rng, weights = np.random.default_rng(vocab), np.float32([1, 0, -0.5, 3, 1])
+    logits, targets = spread * rng.standard_normal((5, vocab), np.float32), rng.integers(vocab, size=5)
+    targets[0], is_used = logits[0].argmax(), weights != 0
+
+    def loss(logits):
+        capped = jax.numpy.tanh(logits / cap) * cap if cap else logits
+        losses = optax.softmax_cross_entropy_with_integer_labels(capped, targets)
+        return (weights * losses).sum(), (losses, capped)
+
+    d_logits, (losses, capped) = jax.jit(jax.grad(loss, has_aux=True))(logits)
+    ranked = np.sort(np.pad(capped, [(0, 0), (1, 0)], constant_values=-np.inf))
+    for lanes in (4, 8, 16):
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(native, "MOST_LANES", lanes)
+            train, eval = (softmax_in_place(logits, targets, weights, cap, flag) for flag in (True, False))
+        np.testing.assert_allclose(train.d_logits, d_logits, atol=2e-5)
+        np.testing.assert_allclose([train.log_probs, eval.log_probs], [-losses * is_used] * 2, atol=2e-5, rtol=1e-6)
+        np.testing.assert_allclose(eval.leads, np.where(is_used, ranked[:, -1] - ranked[:, -2], 0), atol=2e-5)
+        np.testing.assert_array_equal(eval.greedy, logits.argmax(axis=1) * is_used)
+
+
+@pytest.mark.parametrize("bad", [np.nan, np.inf])
+def test_a_logit_that_is_not_finite_shows_in_the_loss_of_a_supervised_token_only(bad):
+    logits = np.float32([[0, bad, 1]] * 2)
+    found = softmax_in_place(logits, np.array([0, 0]), np.float32([1, 0]), None, True)
+    assert np.isnan(found.log_probs).tolist() == [True, False] and not found.d_logits[1].any()

@@ -51,7 +51,7 @@ def product(
     *,
     transposed: bool,
 ) -> Float[Array, "*rows outputs"]:
-    """`x @ matrix`, or `x @ matrix.T`, added to `total` in its own memory. Rows that are not `needed` may be skipped."""
+    """`x @ matrix` or `x @ matrix.T`, added to `total` in its own memory. Rows that are not `needed` may be skipped."""
     result = jax.ShapeDtypeStruct((needed.size, matrix.matrices.shape[1 if transposed else 2]), jnp.float32)
     totals, aliases = ([], {}) if total is None else ([_flat(total)], {4: 0})
     call = jax.ffi.ffi_call("sft_rows_times_matrix", result, vmap_method="sequential", input_output_aliases=aliases)

@@ -15,7 +15,7 @@ from sft.models.basic import soft_cap
 from sft.models.kernels import blas, native
 from sft.models.kernels.loops import loop_up_to
 from sft.models.kernels.matmul import is_one_cpu, summed_outer_products, uses_blas
-from sft.models.kernels.native.softmax import softmax_in_place
+from sft.models.kernels.native.softmax import Softmax, softmax_in_place
 from sft.sharding import constrain, mesh_axes, ways
 
 Hidden = Float[Array, "batch length embed"]
@@ -115,12 +115,12 @@ def token_divergences(
     return restore(_loop(hidden, table, targets, weights, cap, chunk, (False, False), teacher, mix)[0][1])
 
 
-def token_log_probs_and_leads(
+def token_log_probs_and_greedy(
     hidden: Hidden, table: Table, targets: ByToken, supervised: ByToken, *, cap: float | None, chunk: int
 ) -> list[ByToken]:
-    """As `token_log_probs` with no gradient, and how far each target's logit is above the greatest of the others."""
+    """As `token_log_probs` with no gradient. Also each place's greedy token, and its logit's lead over the next."""
     (hidden, targets, weights), chunk, restore = _by_shard(hidden, targets, supervised, chunk)
-    return list(map(restore, _loop(hidden, table, targets, weights, cap, chunk, (False, False), with_leads=True)[0]))
+    return list(map(restore, _loop(hidden, table, targets, weights, cap, chunk, (False, False), with_greedy=True)[0]))
 
 
 def _by_shard(hidden: Array, targets: Array, weights: Array, chunk: int) -> tuple[list[Array], int, Any]:
@@ -217,12 +217,13 @@ def _loop(
     wanted: Any,
     teacher: Any = None,
     mix: Mix | None = None,
-    with_leads: bool = False,
+    with_greedy: bool = False,
 ) -> tuple[list[Array], Array | None, Array | None]:
     """The loop over chunks. Returns `(per-token results, d_hidden, d_table)`.
 
-    The results are the targets' log-probabilities, their leads if asked for, and with a teacher the KL divergences. The
-    gradients are those of the weighted loss. `wanted` has a flag for each, and one that is not wanted is None.
+    The results are the targets' log-probabilities, the greedy tokens and their leads if asked for, and with a teacher
+    the KL divergences. The gradients are those of the weighted loss. `wanted` has a flag for each, and one that is not
+    wanted is None.
     """
     want_hidden, want_table = wanted
     is_spread = spreads_vocabulary(targets.size, table.shape)
@@ -251,18 +252,18 @@ def _loop(
         x, target, weight = chunk_of(hidden), chunk_of(targets), chunk_of(weights)
         logits = constrain(times_table(x, weight, True), *shards, None, vocab)
         if is_native:
-            log_probs, leads, d_logits = softmax_in_place(logits, target, weight, cap, any(wanted))
-            kl = None
+            softmax = softmax_in_place(logits, target, weight, cap, any(wanted))
         else:
             teacher_logits = teacher and einsum("abte,ve->abtv", chunk_of(teacher[0]), teacher_matrix)
             teacher_logits = teacher and constrain(teacher_logits, *shards, None, vocab)
-            log_probs, leads, kl, d_logits = _softmax(logits, target, weight, cap, teacher_logits, mix)
-        results = [log_probs, *([leads] if with_leads else []), *([] if kl is None else [kl])]
+            softmax = _softmax(logits, target, weight, cap, teacher_logits, mix)
+        results = [softmax.log_probs, *([softmax.greedy, softmax.leads] if with_greedy else [])]
+        results += [] if softmax.kl is None else [softmax.kl]
         by_token = [
             jax.lax.dynamic_update_slice_in_dim(whole, jnp.where(weight != 0, part, 0), index * chunk, 2)
             for whole, part in zip(by_token, results, strict=True)
         ]
-        d_logits = d_logits.astype(x.dtype)
+        d_logits = softmax.d_logits.astype(x.dtype)
         if want_hidden:
             d_x = constrain(times_table(d_logits, weight, False), *SHARDS, None, None).astype(x.dtype)
             d_hidden = jax.lax.dynamic_update_slice_in_dim(d_hidden, d_x, index * chunk, 2)
@@ -277,9 +278,10 @@ def _loop(
             d_table = constrain(d_table + d_table_chunk, *shards, vocab, None)
         return by_token, d_hidden, d_table
 
+    dtypes = [jnp.float32, *([jnp.int32, jnp.float32] if with_greedy else []), *([jnp.float32] if mix else [])]
     # Each shard keeps its own sums, so that devices exchange them once, after the loop.
     start = (
-        [jnp.zeros(targets.shape, jnp.float32)] * (1 + with_leads + bool(mix)),
+        [jnp.zeros(targets.shape, dtype) for dtype in dtypes],
         jnp.zeros_like(hidden) if want_hidden else None,
         jnp.zeros((*((1, 1) if is_spread else hidden.shape[:2]), *table.shape), jnp.float32) if want_table else None,
     )
@@ -292,17 +294,17 @@ def _loop(
 
 def _softmax(
     logits: Array, targets: Array, weights: Array, cap: float | None, teacher_logits: Any, mix: Mix | None
-) -> tuple[Array, Array, Array | None, Array]:
-    """A chunk's log-probabilities, leads and KL divergences, and the weighted loss's gradient before the soft cap."""
+) -> Softmax:
+    """In plain JAX, for any device. XLA drops the results that are not used."""
     logits = soft_cap(logits, cap)
     max_logit = logits.max(axis=-1, keepdims=True)
     exp_logits = jnp.exp(logits - max_logit)
     denominator = exp_logits.sum(axis=-1, keepdims=True)
     target_logit = jnp.take_along_axis(logits, targets[..., None], axis=-1, mode="promise_in_bounds")
     log_probs = (target_logit - max_logit - jnp.log(denominator))[..., 0]
-    is_target = targets[..., None] == jnp.arange(logits.shape[-1])
-    leads = target_logit[..., 0] - jnp.where(is_target, -jnp.inf, logits).max(axis=-1)
-    kl, d_logits = None, exp_logits * (1 / denominator) - is_target
+    tokens, greedy = jnp.arange(logits.shape[-1]), logits.argmax(axis=-1).astype(jnp.int32)
+    leads = max_logit[..., 0] - jnp.where(greedy[..., None] == tokens, -jnp.inf, logits).max(axis=-1)
+    kl, d_logits = None, exp_logits * (1 / denominator) - (targets[..., None] == tokens)
     if mix:
         log_p, log_q = (
             jax.nn.log_softmax(z / mix.temperature) for z in (soft_cap(teacher_logits, mix.teacher_cap), logits)
@@ -315,4 +317,4 @@ def _softmax(
         d_logits = (1 - mix.alpha) * d_logits + mix.alpha * mix.temperature * d_kl
     if cap:
         d_logits *= 1 - (logits / cap) ** 2
-    return log_probs, leads, kl, jnp.where(weights[..., None] != 0, d_logits * weights[..., None], 0)
+    return Softmax(log_probs, greedy, leads, jnp.where(weights[..., None] != 0, d_logits * weights[..., None], 0), kl)

@@ -23,9 +23,9 @@ EXPERT_LOADS = "expert_loads"
 # Results that are not summed, and give each example's loss: the targets' log-probabilities, [batch, length], or the
 # losses of each row's pairs, [batch, length // 2]. An objective need not give either.
 LOG_PROBS, PAIR_LOSSES = "target_log_probs", "pair_losses"
-# An eval step may also give how far each target's logit is above all others, laid out as `LOG_PROBS`.
-LEADS = "target_leads"
-UNSUMMED = (LOG_PROBS, PAIR_LOSSES, LEADS)
+# An eval step may also give the greedy token in each target's place, and how far its logit is above the next.
+GREEDY, LEADS = "greedy_tokens", "greedy_leads"
+UNSUMMED = (LOG_PROBS, PAIR_LOSSES, GREEDY, LEADS)
 
 Metrics = dict[str, jax.Array]
 
@@ -109,7 +109,7 @@ class Objective(abc.ABC):
         """
 
     def eval_loss(self, model: Model, batch: Tokens) -> tuple[jax.Array, Metrics]:
-        """As `loss`. With `LEADS` among the sums, `eval_metrics` decodes only what differs from the references."""
+        """As `loss`. With `GREEDY` and `LEADS` among the sums, `eval_metrics` decodes only what those leave open."""
         return self.loss(model, batch)
 
     def log_probs(self, model: Model, batch: Tokens) -> jax.Array:

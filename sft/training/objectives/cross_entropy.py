@@ -5,10 +5,11 @@ from typing import Any
 import jax
 
 from sft.data.batching.batches import Tokens
-from sft.models.kernels.loss import summed_cross_entropy, token_log_probs_and_leads
+from sft.models.kernels.loss import summed_cross_entropy, token_log_probs_and_greedy
 from sft.models.moe import ExpertLoad
 from sft.training.objectives.base import (
     EXPERT_LOADS,
+    GREEDY,
     LEADS,
     LOG_PROBS,
     Metrics,
@@ -35,8 +36,9 @@ class CrossEntropy(Objective):
 
     def eval_loss(self, model: Model, batch: Tokens) -> tuple[jax.Array, Metrics]:
         factors = model.base.output_factors(predict(model, batch).hidden)
-        log_probs, leads = token_log_probs_and_leads(*factors, batch.targets, batch.weights, **loss_options(model.base))
-        return -(batch.weights * log_probs).sum(), {LOG_PROBS: log_probs, LEADS: leads}
+        options = loss_options(model.base)
+        log_probs, greedy, leads = token_log_probs_and_greedy(*factors, batch.targets, batch.weights, **options)
+        return -(batch.weights * log_probs).sum(), {LOG_PROBS: log_probs, GREEDY: greedy, LEADS: leads}
 
 
 def expert_metrics(loads: list[ExpertLoad]) -> dict[str, Any]:

@@ -6,9 +6,7 @@ from pathlib import Path
 
 import jax
 
-LIBRARIES = {
-    name: next(Path(__file__).parent.glob(f"_{name}.*so"), None) for name in ("attention", "blas", "softmax")
-}
+LIBRARIES = {name: next(Path(__file__).parent.glob(f"_{name}.*so"), None) for name in ("attention", "blas", "softmax")}
 # The kernels take the widest vectors that the CPU has, up to this many floats.
 MOST_LANES = 16
 

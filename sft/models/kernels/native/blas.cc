@@ -30,7 +30,7 @@ SetThreads* set_threads;
 constexpr int64_t kMostThreads = 64, kLeastThreadWork = 1 << 15;
 // These bound the copy of a bfloat16 matrix that a thread widens at once.
 constexpr int64_t kMostTileColumns = 1024, kMostTileDepth = 2048;
-// With few rows, a tile has few columns, so that its part of the matrix stays in the cache from widening to multiplying.
+// With few rows, a tile has few columns, so that its part of the matrix stays cached from widening to multiplying.
 constexpr int64_t kColumnsPerRow = 4, kLeastTileColumns = 48;
 // The library copies a value of either factor in the time of about this many multiplications.
 constexpr int64_t kPackingCost = 16;
@@ -138,7 +138,8 @@ struct Product {
     for (int64_t down = 1; down <= std::min(threads, CeilDiv(m, kPackingCost)); ++down) {
       for (int64_t across = fewest; across < fewest + threads; ++across) {
         const int64_t rows = CeilDiv(m, down), columns = CeilDiv(n, across);
-        const int64_t cost = CeilDiv(down * across, threads) * (rows * columns + kPackingCost * (rows + copies * columns));
+        const int64_t tile_cost = rows * columns + kPackingCost * (rows + copies * columns);
+        const int64_t cost = CeilDiv(down * across, threads) * tile_cost;
         if (cost < least_cost) least_cost = cost, tile_rows = rows, tile_columns = columns;
       }
     }
@@ -156,7 +157,8 @@ struct Product {
     const int64_t step = b.is_bfloat16 ? CeilDiv(k, CeilDiv(k, kMostTileDepth)) : k;
     for (int64_t done = 0; done < k; done += step) {
       const int64_t depth = std::min(step, k - done);
-      const Factor left = a.Part(row, done, rows, depth, widened), right = b.Part(done, column, depth, columns, widened);
+      const Factor left = a.Part(row, done, rows, depth, widened);
+      const Factor right = b.Part(done, column, depth, columns, widened);
       const float kept = done ? 1 : is_in_place * beta;
       if (is_in_place) Multiply(rows, columns, depth, left, right, kept, c + row * n + column, n);
       else if (swaps) Multiply(columns, rows, depth, right.Transposed(), left.Transposed(), kept, result.data(), rows);
@@ -174,7 +176,8 @@ struct Product {
 ffi::Future Run(ffi::ThreadPool& pool, Product product) {
   const int64_t work = product.m * product.n * product.k;
   if (work == 0) return RunJob(pool, 1, 0, 1, [](auto& job) { job.TakeItems([](int64_t) {}); });
-  const int64_t threads = std::clamp<int64_t>(pool.num_threads(), 1, std::min(kMostThreads, CeilDiv(work, kLeastThreadWork)));
+  const int64_t most_threads = std::min(kMostThreads, CeilDiv(work, kLeastThreadWork));
+  const int64_t threads = std::clamp<int64_t>(pool.num_threads(), 1, most_threads);
   const int64_t tiles = product.ChooseTiles(threads);
   return RunJob(pool, threads, std::move(product), tiles, [](Job<Product>& job) {
     SingleThreaded while_working;

@@ -7,8 +7,8 @@ class Worker {
   TARGET void Run(int64_t token) {
     float *logits = p_.logits + token * p_.vocab, *first = row_.data(), *end = first + row_.size();
     const float weight = p_.weights[token], cap = p_.soft_cap;
+    p_.log_probs[token] = p_.leads[token] = p_.greedy[token] = 0;
     if (weight == 0) {
-      p_.log_probs[token] = p_.leads[token] = 0;
       if (p_.with_gradient) std::fill_n(logits, p_.vocab, 0.0f);
       return;
     }
@@ -17,12 +17,16 @@ class Worker {
     std::fill(first + p_.vocab, end, -INFINITY);
 
     const int64_t target = std::clamp<int64_t>(p_.targets[token], 0, p_.vocab - 1);
-    const float target_logit = std::exchange(row_[target], -INFINITY), rival = Greatest();
-    const float max_logit = std::max(row_[target] = target_logit, rival);
+    const float target_logit = row_[target], max_logit = Greatest();
     const double denominator = SumOfExp(max_logit);
     const double log_prob = target_logit - max_logit - std::log(denominator);
-    p_.log_probs[token] = log_prob, p_.leads[token] = target_logit - rival;
-    if (!p_.with_gradient) return;
+    p_.log_probs[token] = log_prob;
+    if (!p_.with_gradient) {
+      float* best = std::find(first, first + p_.vocab - 1, max_logit);
+      *best = -INFINITY;
+      p_.greedy[token] = best - first, p_.leads[token] = max_logit - Greatest();
+      return;
+    }
 
     const float scale = weight / denominator, inverse_cap = cap == 0 ? 0 : 1 / cap;
     for (float* at = first; at < end; at += kLanes) {

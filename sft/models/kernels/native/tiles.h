@@ -12,7 +12,9 @@ class Worker {
         memory_((4 * kTileQueries + 2 * kChunkKeys) * (key_size_ + value_size_) + kAlignment) {
     float* next = memory_.data() + -(reinterpret_cast<uintptr_t>(memory_.data()) / sizeof(float)) % kAlignment;
     for (float** buffer : {&q_, &q_t_, &d_q_, &d_q_t_}) *buffer = std::exchange(next, next + kTileQueries * key_size_);
-    for (float** buffer : {&y_, &y_t_, &d_y_, &d_y_t_}) *buffer = std::exchange(next, next + kTileQueries * value_size_);
+    for (float** buffer : {&y_, &y_t_, &d_y_, &d_y_t_}) {
+      *buffer = std::exchange(next, next + kTileQueries * value_size_);
+    }
     gathered_k_ = std::exchange(next, next + kChunkKeys * key_size_);
     gathered_v_ = std::exchange(next, next + kChunkKeys * value_size_);
     of_chunk_ = next;
@@ -174,8 +176,9 @@ class Worker {
     if (is_run_) return of_head + int64_t{chunk_[0]} * size;
     for (int j = 0; j < keys_; ++j) {
       const float* from = of_head + int64_t{chunk_[j]} * size;
+      float* to = gathered + j * size;
       for (int d = 0; d < size; d += kTileQueries) {
-        for (int lane = 0; lane < kTileQueries; lane += kLanes) Store(gathered + j * size + d + lane, Load(from + d + lane));
+        for (int lane = 0; lane < kTileQueries; lane += kLanes) Store(to + d + lane, Load(from + d + lane));
       }
     }
     return gathered;
