@@ -157,7 +157,7 @@ class ScannedGroup(nnx.Module):
         if policy := REMAT_POLICIES[remat_policy]:
             run_layer = jax.checkpoint(run_layer, policy=policy, prevent_cse=self.spec.repeats == 1)
 
-        kernels = [_stacked_kernels(layer) if is_one_cpu() else {} for layer in self.layers]
+        kernels = list(map(stacked_kernels, self.layers))
 
         def run_pattern(x: Array, sliced: Any) -> Any:
             (repeat, layers), outputs = sliced, []
@@ -177,20 +177,20 @@ class ScannedGroup(nnx.Module):
         return x, outputs
 
 
-def _linears(layer: Layer) -> dict[tuple[Any, ...], Linear]:
+def linears(layer: nnx.Module) -> dict[tuple[Any, ...], Linear]:
     return {path: module for path, module in nnx.iter_modules(layer) if isinstance(module, Linear)}
 
 
-def _stacked_kernels(layer: Layer) -> dict[tuple[Any, ...], Array]:
+def stacked_kernels(layer: nnx.Module) -> dict[tuple[Any, ...], Array]:
     """Those that BLAS can read in place, by their modules' paths."""
-    kernels = {path: linear.kernel for path, linear in _linears(layer).items()}
+    kernels = {path: linear.kernel for path, linear in linears(layer).items() if is_one_cpu()}
     plain = {path: kernel[...] for path, kernel in kernels.items() if not quantized.is_quantized(kernel)}
     return {path: jax.lax.stop_gradient(kernel) for path, kernel in plain.items() if blas.can_read(kernel)}
 
 
 def _add_hints(layer: Layer, stored: dict[Any, blas.Stored], is_real: Array, needed: Array | None) -> None:
     """The mixer takes all real tokens, since others attend to them. The MLP takes only those that are needed."""
-    for path, linear in _linears(layer).items():
+    for path, linear in linears(layer).items():
         linear.hints = Hints(stored.get(path), needed if path[0] == "mlp" and needed is not None else is_real)
 
 

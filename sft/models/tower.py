@@ -16,11 +16,11 @@ from jaxtyping import Array, Float, Int
 
 from sft.models import rope
 from sft.models.basic import Linear, normalize, parameter
-from sft.models.kernels import native
+from sft.models.kernels import blas, native
 from sft.models.kernels.attention import Kernel
 from sft.models.kernels.mask import TokenPositions
 from sft.models.kernels.matmul import Hints, matmul
-from sft.models.layer import RESIDUAL_AXES, cast_matrices, stack
+from sft.models.layer import RESIDUAL_AXES, cast_matrices, linears, stack, stacked_kernels
 from sft.models.mixers.attention import attend, split_heads
 from sft.models.mlp import ACTIVATIONS
 from sft.models.spec import AttentionSpec, RopeSpec
@@ -153,19 +153,19 @@ class Tower(nnx.Module):
         positions = TokenPositions(start, jnp.zeros_like(start), segment)
         patches = self._patch_grid(grid)
         x = self._embed(pixels.reshape(batch, length * count, -1), patches)
-        rotation = spec.rotation(patches)
+        rotation, kernels = spec.rotation(patches), stacked_kernels(self.blocks)
 
         def run_block(x: Array, stacked: Any) -> tuple[Array, None]:
-            block, key = stacked
+            number, block, key = stacked
             block = cast_matrices(block, x.dtype, key)
-            for _, module in nnx.iter_modules(block):
-                if isinstance(module, Linear):
-                    module.hints = Hints(needed=segment != 0)
+            for path, linear in linears(block).items():
+                linear.hints = Hints(blas.Stored(kernels[path], number) if path in kernels else None, segment != 0)
             return block(x, positions, rotation), None
 
         keys = None if dropout_key is None else jax.random.split(dropout_key, spec.layers)
         # A token has many patches, so their activations are always recomputed.
-        x, _ = jax.lax.scan(jax.checkpoint(run_block, prevent_cse=False), x, (self.blocks, keys))
+        stacked = jnp.arange(spec.layers), self.blocks, keys
+        x, _ = jax.lax.scan(jax.checkpoint(run_block, prevent_cse=False), x, stacked)
         project = cast_matrices(self.projector, x.dtype, dropout_key)
         return constrain(project(self.final_norm(x).reshape(batch, length, count, -1)), *RESIDUAL_AXES)
 
