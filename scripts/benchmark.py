@@ -23,6 +23,7 @@ import sft
 
 ROOT = Path(__file__).parent.parent
 WARM_UP_STEPS = 2
+PEER_LENGTH = 1024  # TRL's default.
 STEP_LINE = re.compile(r"^step \d+(?:/\d+)?: loss [\d.]+, (?:(\d+) real tokens)?")
 REFERENCE_LINE = re.compile(r"scored (\d+) train pairs in ([\d.]+) s")
 
@@ -80,7 +81,8 @@ def run(trainer: str, method: str, shape: tuple[int, int], options: argparse.Nam
             ends = [end + sum(examples[: n + 1]) * float(scored[2]) / int(scored[1]) for n, end in enumerate(ends)]
     else:
         python = options.trl_python if trainer == "trl" else sys.executable
-        arguments = [options.model, options.train_file, method, options.steps, *shape, options.length, options.dtype]
+        length = PEER_LENGTH if options.length == "auto" else options.length
+        arguments = [options.model, options.train_file, method, options.steps, *shape, length, options.dtype]
         peer = "trl_dpo" if options.dpo else trainer
         ends, tokens, peak, _ = watch([python, "-m", f"scripts.peers.{peer}_peer", *map(str, arguments)], cache)
         examples = [shape[0] * shape[1]] * len(ends)
@@ -140,7 +142,7 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=8, help=f"of which the first {WARM_UP_STEPS} are not timed")
     parser.add_argument("--rounds", type=int, default=3, help="the first compiles; later ones start warm")
     parser.add_argument("--rows", type=int, default=2, help="our per_device_batch_size")
-    parser.add_argument("--length", type=int, default=512, help="max_target_length")
+    parser.add_argument("--length", default="512", help="max_target_length, or auto")
     parser.add_argument("--dpo", action="store_true", help="train_file has prompt, chosen and rejected, as turns")
     parser.add_argument("--dtype", default="float32", choices=["float32", "bfloat16"])
     parser.add_argument(

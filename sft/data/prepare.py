@@ -50,6 +50,8 @@ class Data:
     """With `eval_holdout_fraction`: the digests of the eval split's records."""
     stream: Stream | None = None
     """With `streaming`: all of the training data, of which `train` has only a first sample."""
+    has_long_rows: bool = False
+    """Whether the rows were lengthened for a shared prefix: see `long_rows.py`."""
 
     @property
     def splits(self) -> list[Split]:

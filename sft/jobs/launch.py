@@ -98,6 +98,7 @@ def preview(keys: Mapping[str, Any], examples: int, *, log: bool) -> "Preview":
     if settings.config.dataset_type == "synthetic":
         raise UserError("dataset_type=synthetic is random tokens, with no text to show. Set train_file instead.")
     from sft.data.lengths.limits import Limits
+    from sft.data.long_rows import with_long_rows
     from sft.data.prepare import prepare_data, rereadable
     from sft.reporting.preview import Preview
 
@@ -109,6 +110,7 @@ def preview(keys: Mapping[str, Any], examples: int, *, log: bool) -> "Preview":
     config = with_possible_sharing(settings, hf_config, max(split.longest_row for split in data.splits)).config
     if config.shares_prefixes != settings.config.shares_prefixes:
         data = prepare_data(config, given, limits=limits)
+    data = with_long_rows(data, config)
     if log:
         data.log()
     return Preview(data, examples, config)

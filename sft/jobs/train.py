@@ -227,7 +227,8 @@ def _with_chosen_values(spec: RunSpec, data: Data) -> RunSpec:
     settings, rows = spec.settings, UpdateSizes.of(spec.config, len(spec.devices)).full
     keys = tuning.open_keys(spec.config, settings.of_origin("given", "stored"))
     epoch_updates, eval_updates = (len(split.rows) / rows if split else 0 for split in (data.train, data.eval))
-    chosen = tuning.choose(spec.config, keys, spec.base.spec.hidden_size, epoch_updates, eval_updates)
+    width = spec.base.spec.hidden_size
+    chosen = tuning.choose(spec.config, keys, width, epoch_updates, eval_updates, data.has_long_rows)
     return replace(spec, settings=settings.decide(chosen))
 
 

@@ -5,10 +5,12 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from sft.data.lengths.limits import UNLIMITED, Limits
+from sft.data.long_rows import with_long_rows
 from sft.data.prepare import Data
 from sft.hf.configs import why_prefixes_are_not_shared
 from sft.setup.batch_size import wants_shorter_rows
 from sft.setup.context import model_context
+from sft.setup.memory_advice import has_room
 from sft.setup.remat_choice import has_room_at
 from sft.setup.resolve import checked, with_longest_rows
 from sft.setup.run_spec import RunSpec
@@ -31,7 +33,7 @@ def read_to_fit(spec: RunSpec, run: StoredRun | None, read: Callable[[RunSpec, L
         limits = replace(limits, row=kept.row, longest_row=longest_row, row_may_grow=False)
     may_shorten = spec.config.check_memory and not (kept and spec.job.trains)
     while True:
-        data = read(spec, limits)
+        data = read(spec, limits) if kept else _with_long_rows(spec, read(spec, limits))
         train = data.train.longest_row if data.train and spec.train_shape else data.limits.row
         eval = data.eval.longest_row if data.eval and spec.eval_shape else data.limits.row
         longest, sized = max(train, eval), with_longest_rows(spec, train, eval)
@@ -48,6 +50,16 @@ def read_to_fit(spec: RunSpec, run: StoredRun | None, read: Callable[[RunSpec, L
         else:
             log.info("max_target_length=auto: rows of %d tokens, and the longest has %d.", data.limits.row, longest)
             return checked(sized), data
+
+
+def _with_long_rows(spec: RunSpec, data: Data) -> Data:
+    """Only for one CPU, and only if such rows fit safely and can share their prefixes."""
+    if not spec.job.trains or spec.train_layout.platform != "cpu" or len(spec.devices) > 1:
+        return data
+    if not (longer := with_long_rows(data, spec.config)).has_long_rows:
+        return data
+    sized = with_longest_rows(spec, longer.limits.row, longer.limits.row)
+    return longer if has_room(sized) and sized.config.shares_prefixes else data
 
 
 def with_room_for_stream(spec: RunSpec, data: Data) -> Data:

@@ -1,15 +1,17 @@
 """A job's lengths and held-out rows: what memory allows, and what a run keeps."""
 
 import json
+import random
 import shutil
 
 import jax
 import pytest
 
+import sft
 from sft.config.objects import Objects
 from sft.errors import UserError
 from sft.models.kernels.attention import Kernel
-from sft.setup import kernel_choice
+from sft.setup import kernel_choice, tuning
 from sft.setup.remat_choice import remat_policy_at
 from sft.setup.resolve import resolve, with_longest_rows
 from sft.setup.settings import for_inference, for_training
@@ -22,6 +24,14 @@ from tests import reference, tiny
 def long_chat(exchanges, words):
     turns = [{"role": "user", "content": "why"}, {"role": "assistant", "content": "the" + " cat" * words}]
     return {"messages": turns * exchanges}
+
+
+def routing(model_folder, folder, tickets):
+    """The keys of short tickets under a long system prompt."""
+    rng = random.Random(0)
+    rows = [{"prompt": " ".join(rng.choices(tiny.WORDS, k=30)), "completion": "cat"} for _ in range(tickets)]
+    file = tiny.write_jsonl(folder / "a.jsonl", rows)
+    return {"model": model_folder("llama"), "train_file": file, "system_prompt": " cat" * 600}
 
 
 def eval_data(folder, **keys):
@@ -87,6 +97,41 @@ def test_a_tpu_shares_prefixes_only_if_that_pays(
     spec, data = read_data(resolve(for_training(keys), jax.devices()[:1]), Objects(), run)
     assert spec.train_shape.shares == data.train.packing.shares == shares
     assert shares or spec.settings.origins["share_prefixes"] == "automatic"  # Which a resumed run keeps.
+
+
+@pytest.mark.parametrize(
+    ("keys", "devices", "tickets", "row"),
+    [
+        ({}, 1, 1400, 1280),
+        ({}, 1, 400, 1024),
+        ({}, 2, 1400, 1024),
+        ({"per_device_batch_size": 2}, 1, 1400, 1024),
+        ({"gradient_accumulation_steps": 4}, 1, 1400, 1024),
+        ({"max_target_length": 1024}, 1, 1400, 1024),
+        ({"system_prompt": " cat" * 400}, 1, 1400, 1024),
+    ],
+)
+def test_rows_are_lengthened_for_a_long_prefix_while_enough_updates_are_left(
+    model_folder, tmp_path, keys, devices, tickets, row
+):
+    settings = for_training(routing(model_folder, tmp_path, tickets) | keys)
+    spec, data = read_data(resolve(settings, jax.devices()[:devices]), Objects(), None)
+    assert spec.train_shape.length == data.limits.row == data.train.packing.capacity == row
+    assert data.has_long_rows == (row > 1024)
+
+
+def test_preview_shows_the_lengthened_rows_and_scarce_memory_keeps_the_usual_ones(model_folder, tmp_path):
+    keys = routing(model_folder, tmp_path, 1400)
+    assert "rows of 1280" in str(sft.preview(**keys))
+    settings, devices = for_training(keys | {"remat_policy": "minimal"}), jax.devices()[:1]
+    spec = resolve(settings, devices, device_memory=1.05 * resolve(settings, devices).needed_memory)
+    assert read_data(spec, Objects(), None)[1].limits.row == 1024
+
+
+def test_lengthened_rows_do_not_cost_a_further_epoch(model_folder):
+    config = for_training({"model": model_folder("llama"), "train_file": "a"}).config
+    epochs = [tuning.choose(config, ["num_epoch"], 576, 58, 0, is_long)["num_epoch"] for is_long in (False, True)]
+    assert epochs == [3, 2]
 
 
 def test_only_the_long_batches_recompute_more(model_folder, use_devices):
