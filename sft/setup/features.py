@@ -36,8 +36,8 @@ log = logging.getLogger(__name__)
 
 FOLDER = "image-features"
 CHECKSUM_BYTES = 8
-# An accelerator takes tiles with about this many patches at once. A CPU is busy with one tile.
-PATCHES_PER_DEVICE = 16384
+# A device takes tiles with about this many patches at once.
+PATCHES_PER_ACCELERATOR, PATCHES_PER_CPU = 16384, 2048
 KEPT_IN_MEMORY = 64
 DECODING = grain.ReadOptions(num_threads=4, prefetch_buffer_size=4)
 
@@ -59,8 +59,8 @@ class TowerRunner:
         return step * math.ceil(tile.tokens / step)
 
     def batch_size(self, length: int) -> int:
-        patches, is_cpu = length * self._tower.spec.merge**2, self._layout.platform == "cpu"
-        return self._layout.mesh.size * (1 if is_cpu else max(1, PATCHES_PER_DEVICE // patches))
+        patches = PATCHES_PER_CPU if self._layout.platform == "cpu" else PATCHES_PER_ACCELERATOR
+        return self._layout.mesh.size * max(1, patches // (length * self._tower.spec.merge**2))
 
     def inputs(self, tiles: Sequence[Tile], rows: int) -> tuple[np.ndarray, np.ndarray]:
         """A row for each of some tiles of one padded length, and then empty ones."""

@@ -122,7 +122,7 @@ def test_rows_are_lengthened_for_a_long_prefix_while_enough_updates_are_left(
 
 def test_preview_shows_the_lengthened_rows_and_scarce_memory_keeps_the_usual_ones(model_folder, tmp_path):
     keys = routing(model_folder, tmp_path, 1400)
-    assert "rows of 1280" in str(sft.preview(**keys))
+    assert "rows of 1280" in sft.preview_data(**keys).text()
     settings, devices = for_training(keys | {"remat_policy": "minimal"}), jax.devices()[:1]
     spec = resolve(settings, devices, device_memory=1.05 * resolve(settings, devices).needed_memory)
     assert read_data(spec, Objects(), None)[1].limits.row == 1024
