@@ -68,7 +68,7 @@ class Scorer:
         self.scores, self.questions = scores, list(itertools.chain(*sets.values()))
         self.answered: dict[int, list[Answer]] = {}
         """The answers of step 0 and of the latest step, for the report."""
-        self.drafts = Drafts(spec.base.spec.switch_length)
+        self.drafts = Drafts(spec.base.spec.switch_length, spec.options.dtype)
         self._spec, self._reader, self._sets, self._apart = spec, reader, sets, apart or {}
         self._set_names = [name for name, questions in sets.items() for _ in questions]
         self._parts = {"": _Part([n for n, name in enumerate(self._set_names) if name not in self._apart], scores)}

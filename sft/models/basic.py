@@ -127,4 +127,7 @@ class RMSNorm(nnx.Module):
         self.scale = parameter((size,), ("norm",), initial=1.0 - spec.offset)
 
     def __call__(self, x: jax.Array) -> jax.Array:
+        if x.ndim > 2 and len(x) == 1 and is_one_cpu():
+            # With a leading axis of 1, XLA's library takes ten times as long over the backward pass's sums.
+            return self(x[0])[None]
         return (normalize(x, self.spec.eps) * (self.scale[...].astype(jnp.float32) + self.spec.offset)).astype(x.dtype)

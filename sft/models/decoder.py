@@ -227,7 +227,12 @@ class Decoder(nnx.Module):
         # to that token's logit. The table then needs no gradient.
         columns = jnp.arange(len(table))[:, None] == jnp.array(self.token_rows)
         features = hidden @ rows.T.astype(hidden.dtype)
-        return jnp.concatenate([hidden, features], axis=-1), jnp.concatenate([table, columns], axis=-1)
+        hidden = jnp.concatenate([hidden, features], axis=-1)
+        if table.dtype == jnp.bfloat16 and is_one_cpu() and not self.trains_output_table:
+            # As bits, which XLA does not convert to float32 and back.
+            bits = [x.astype(table.dtype).view(jnp.uint16) for x in (table, columns)]
+            return hidden, jnp.concatenate(bits, axis=-1).view(table.dtype)
+        return hidden, jnp.concatenate([table, columns], axis=-1)
 
     def _output_tables(self) -> tuple[Array, Array | None]:
         """The output table, and the trained changes to its `token_rows`."""

@@ -189,9 +189,14 @@ def stacked_kernels(layer: nnx.Module) -> dict[tuple[Any, ...], Array]:
 
 
 def _add_hints(layer: Layer, stored: dict[Any, blas.Stored], is_real: Array, needed: Array | None) -> None:
-    """The mixer takes all real tokens, since others attend to them. The MLP takes only those that are needed."""
+    """Keys and values are made for all real tokens, since others attend to them. The rest only for needed ones.
+
+    A router's load counts every token, so ahead of experts the mixer takes them all.
+    """
+    of_own_token = ("q_proj", "o_proj") if isinstance(layer.mlp, Mlp) else ()
     for path, linear in linears(layer).items():
-        linear.hints = Hints(stored.get(path), needed if path[0] == "mlp" and needed is not None else is_real)
+        is_spared = needed is not None and (path[0] == "mlp" or path[-1] in of_own_token)
+        linear.hints = Hints(stored.get(path), needed if is_spared else is_real)
 
 
 def _run_tile(layer: Layer, dropout_key: Array | None, number: Array, x: Hidden, *others: Any) -> Any:

@@ -37,7 +37,7 @@ log = logging.getLogger(__name__)
 FOLDER = "image-features"
 CHECKSUM_BYTES = 8
 # A device takes tiles with about this many patches at once.
-PATCHES_PER_ACCELERATOR, PATCHES_PER_CPU = 16384, 2048
+PATCHES_PER_ACCELERATOR, PATCHES_PER_CPU = 16384, 4096
 KEPT_IN_MEMORY = 64
 DECODING = grain.ReadOptions(num_threads=4, prefetch_buffer_size=4)
 

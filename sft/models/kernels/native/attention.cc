@@ -32,7 +32,7 @@ ffi::Future Forward(ffi::ThreadPool pool, float scale, float soft_cap, int32_t w
                     Input k, Input v, Tokens queries, Tokens keys, Output y, Output logsumexp) {
   Problem p = Read(q, k, v, queries, keys, scale, soft_cap, window);
   p.y = y->typed_data(), p.logsumexp = logsumexp->typed_data();
-  return Run(pool, p, p.batch * p.heads * p.tiles(), most_lanes);
+  return Run(pool, p, p.batch * p.kv_heads * p.tiles(), most_lanes);
 }
 
 ffi::Future Backward(ffi::ThreadPool pool, float scale, float soft_cap, int32_t window, int32_t most_lanes, Input q,
@@ -41,8 +41,8 @@ ffi::Future Backward(ffi::ThreadPool pool, float scale, float soft_cap, int32_t 
   Problem p = Read(q, k, v, queries, keys, scale, soft_cap, window);
   p.y = y.typed_data(), p.logsumexp = logsumexp.typed_data(), p.d_y = d_y.typed_data();
   p.d_q = d_q->typed_data(), p.d_k = d_k->typed_data(), p.d_v = d_v->typed_data();
-  p.parts = d_k->dimensions()[2] / (p.heads / p.kv_heads);
-  return Run(pool, p, p.batch * p.heads * p.parts, most_lanes);
+  p.parts = d_k->dimensions()[2];
+  return Run(pool, p, p.batch * p.kv_heads * p.parts, most_lanes);
 }
 
 // The arguments that both passes begin with.

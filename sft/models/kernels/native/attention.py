@@ -19,6 +19,7 @@ from sft.models.spec import AttentionSpec
 
 # Queries in a tile. Head sizes are padded to a multiple of it too.
 TILE = 32
+ITEMS_PER_CORE = 3
 UNLIMITED = np.iinfo(np.int32).max
 
 
@@ -73,10 +74,11 @@ def _forward(q: Array, k: Array, v: Array, sinks: Any, queries: Array, keys: Arr
 def _backward(spec: AttentionSpec, residuals: Any, d_y: Array) -> Any:
     q, k, v, sinks, queries, keys, y, logsumexp = residuals
     (batch, q_length, heads, _), (_, kv_heads, kv_length, _) = q.shape, k.shape
-    # A thread takes one query head, and sums its own gradients of the keys and values. If the heads are too few for the
+    # A thread takes one KV head, and sums its own gradients of the keys and values. If the heads are too few for the
     # cores, their queries are divided into parts.
-    parts = min(math.ceil(2 * (os.cpu_count() or 1) / (batch * heads)), math.ceil(q_length / (4 * TILE)))
-    partial_shapes = [(batch, kv_heads, heads // kv_heads * parts, kv_length, x.shape[3]) for x in (k, v)]
+    wanted = math.ceil(ITEMS_PER_CORE * (os.cpu_count() or 1) / (batch * kv_heads))
+    parts = min(wanted, math.ceil(q_length * heads / kv_heads / (4 * TILE)))
+    partial_shapes = [(batch, kv_heads, parts, kv_length, x.shape[3]) for x in (k, v)]
     arrays = q, k, v, queries, keys, y, logsumexp, d_y
     d_q, *partial_sums = _call("sft_attention_backward", [q.shape, *partial_shapes], spec, *arrays)
     # As additions, which fuse with the transposition. XLA's reduction over a middle axis takes several times as long.

@@ -56,14 +56,17 @@ struct Problem {
   const Token *queries, *keys;
   // The forward pass writes these, and the backward pass reads them. logsumexp is [batch, length, heads].
   float *y, *logsumexp;
-  // For the backward pass. d_k and d_v are partial sums: [batch, heads, parts, length, size].
+  // For the backward pass. d_k and d_v are partial sums: [batch, kv_heads, parts, length, size].
   const float* d_y;
   float *d_q, *d_k, *d_v;
   int64_t parts;
   // For each kChunkKeys keys of each row.
   std::vector<Bounds> key_blocks;
 
-  int64_t tiles() const { return (q_length + kTileQueries - 1) / kTileQueries; }
+  // The queries of a KV head: for each token in turn, those of the heads in its group. A tile of them spans few tokens,
+  // so it meets few keys that only some of its queries see.
+  int64_t group() const { return heads / kv_heads; }
+  int64_t tiles() const { return (q_length * group() + kTileQueries - 1) / kTileQueries; }
   int64_t blocks() const { return (kv_length + kChunkKeys - 1) / kChunkKeys; }
 
   void FindKeyBlocks() {

@@ -1,4 +1,4 @@
-// Flash attention for one head and one tile of queries. attention.cc compiles this once for each instruction set.
+// Flash attention for one KV head and one tile of queries. attention.cc compiles this once for each instruction set.
 //
 // Scores are [keys, queries], with the queries along a vector. The softmax then sums whole vectors, and the keys of a
 // chunk may be any that are visible, wherever they lie in the row. Names that end in _t are [size, queries].
@@ -22,7 +22,7 @@ class Worker {
 
   void Run(int64_t item) { p_.d_y ? Backward(item) : Forward(item); }
 
-  // An item is a tile of a head. The last tiles see the most keys, so they come first.
+  // An item is a tile of a KV head. The last tiles see the most keys, so they come first.
   TARGET void Forward(int64_t item) {
     BeginTile(item / p_.tiles(), p_.tiles() - 1 - item % p_.tiles());
     PrefetchTile(p_.y, value_size_);
@@ -38,12 +38,12 @@ class Worker {
     Transpose(y_t_, value_size_, kTileQueries, y_);
     for (int i = 0; i < queries_; ++i) {
       const float total = denominator[i / kLanes][i % kLanes], sum = total == 0 ? 1 : total;
-      p_.logsumexp[QueryIndex(i)] = max_score[i / kLanes][i % kLanes] + std::log(sum);
+      p_.logsumexp[index_[i]] = max_score[i / kLanes][i % kLanes] + std::log(sum);
       WriteQuery(i, y_, 1 / sum, value_size_, p_.y);
     }
   }
 
-  // An item is a part of a head: every `parts`-th tile, with sums of its own for the keys and the values.
+  // An item is a part of a KV head: every `parts`-th tile, with sums of its own for the keys and the values.
   TARGET void Backward(int64_t item) {
     float *d_k = p_.d_k + item * p_.kv_length * key_size_, *d_v = p_.d_v + item * p_.kv_length * value_size_;
     std::fill_n(d_k, p_.kv_length * key_size_, 0.0f);
@@ -56,8 +56,8 @@ class Worker {
       // FlashAttention's delta: each query's sum over keys of probability times the probability's gradient.
       float logsumexp[kTileQueries] = {}, delta[kTileQueries] = {};
       for (int i = 0; i < queries_; ++i) {
-        logsumexp[i] = p_.logsumexp[QueryIndex(i)];
-        delta[i] = Dot(d_y_ + i * value_size_, p_.y + QueryIndex(i) * value_size_, value_size_);
+        logsumexp[i] = p_.logsumexp[index_[i]];
+        delta[i] = Dot(d_y_ + i * value_size_, p_.y + index_[i] * value_size_, value_size_);
       }
       for (size_t start = 0; start < visible_.size(); start += kChunkKeys) {
         BeginChunk(start);
@@ -77,16 +77,20 @@ class Worker {
   static constexpr int kAlignment = 16;  // In floats: a cache line.
   static constexpr int kVectors = kTileQueries / kLanes;
 
-  // Reads the tile's queries, scaled, and finds their visible keys. `row_and_head` counts the heads of all rows.
+  // Reads the tile's queries, scaled, and finds their visible keys. `row_and_head` counts the KV heads of all rows.
   TARGET void BeginTile(int64_t row_and_head, int64_t tile) {
-    row_ = row_and_head / p_.heads, head_ = row_and_head % p_.heads, first_query_ = tile * kTileQueries;
-    queries_ = std::min<int64_t>(kTileQueries, p_.q_length - first_query_);
+    const int64_t group = p_.group(), first = tile * kTileQueries;
+    row_ = row_and_head / p_.kv_heads, kv_head_ = row_and_head % p_.kv_heads;
+    queries_ = std::min<int64_t>(kTileQueries, p_.q_length * group - first);
+    Token tokens[kTileQueries] = {};
+    for (int i = 0; i < queries_; ++i) {
+      const int64_t token = row_ * p_.q_length + (first + i) / group;
+      tokens[i] = p_.queries[token], index_[i] = token * p_.heads + kv_head_ * group + (first + i) % group;
+    }
     PrefetchTile(p_.q, key_size_);
     if (p_.d_y) PrefetchTile(p_.d_y, value_size_);
-    const Token* tokens = p_.queries + row_ * p_.q_length + first_query_;
     for (int i = 0; i < kTileQueries; ++i) {
-      Token token = i < queries_ ? tokens[i] : Token{};
-      order_[i] = token.order, position_[i] = token.position, segment_[i] = token.segment;
+      order_[i] = tokens[i].order, position_[i] = tokens[i].position, segment_[i] = tokens[i].segment;
     }
     unmasked_ = p_.FindVisibleKeys(row_, Bounds(tokens, queries_), visible_);
     ReadTile(p_.q, p_.scale, key_size_, q_, q_t_);
@@ -168,11 +172,9 @@ class Worker {
     }
   }
 
-  int64_t QueryIndex(int i) const { return (row_ * p_.q_length + first_query_ + i) * p_.heads + head_; }
-
   // The chunk's part of the keys or of the values.
   TARGET const float* OfChunk(const float* array, int size, float* gathered) const {
-    const float* of_head = array + (row_ * p_.kv_heads + head_ / (p_.heads / p_.kv_heads)) * p_.kv_length * size;
+    const float* of_head = array + (row_ * p_.kv_heads + kv_head_) * p_.kv_length * size;
     if (is_run_) return of_head + int64_t{chunk_[0]} * size;
     for (int j = 0; j < keys_; ++j) {
       const float* from = of_head + int64_t{chunk_[j]} * size;
@@ -187,7 +189,7 @@ class Worker {
   // A head's rows lie far apart, so the processor would wait for each in turn.
   void PrefetchTile(const float* array, int size) const {
     for (int i = 0; i < queries_; ++i) {
-      for (int d = 0; d < size; d += kAlignment) __builtin_prefetch(array + QueryIndex(i) * size + d);
+      for (int d = 0; d < size; d += kAlignment) __builtin_prefetch(array + index_[i] * size + d);
     }
   }
 
@@ -195,7 +197,7 @@ class Worker {
   TARGET void ReadTile(const float* array, float factor, int size, float* rows, float* transposed) const {
     std::fill(rows + queries_ * size, rows + kTileQueries * size, 0.0f);
     for (int i = 0; i < queries_; ++i) {
-      const float* from = array + QueryIndex(i) * size;
+      const float* from = array + index_[i] * size;
       for (int d = 0; d < size; d += kLanes) Store(rows + i * size + d, Load(from + d) * factor);
     }
     Transpose(rows, kTileQueries, size, transposed);
@@ -203,7 +205,7 @@ class Worker {
 
   // Writes query i of the tile to an array of heads, from `rows` and times `factor`.
   TARGET void WriteQuery(int i, const float* rows, float factor, int size, float* array) const {
-    float* to = array + QueryIndex(i) * size;
+    float* to = array + index_[i] * size;
     for (int d = 0; d < size; d += kLanes) Store(to + d, Load(rows + i * size + d) * factor);
   }
 
@@ -231,8 +233,9 @@ class Worker {
   const int key_size_, value_size_;
   std::vector<float> memory_;
   // The tile.
-  int64_t row_, head_, first_query_, unmasked_;
+  int64_t row_, kv_head_, unmasked_;
   int queries_;
+  int64_t index_[kTileQueries];  // Of each query, among the heads of all tokens.
   int32_t order_[kTileQueries], position_[kTileQueries], segment_[kTileQueries];
   std::vector<int32_t> visible_;
   float *q_, *q_t_, *d_q_, *d_q_t_, *y_, *y_t_, *d_y_, *d_y_t_;
