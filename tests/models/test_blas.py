@@ -15,6 +15,7 @@ from scipy.linalg import cython_blas
 
 from sft.models.kernels import blas
 from tests import reference, tiny
+from tests.training.test_balance import ASKS, transformers_update
 from tests.training.test_parity import with_our_adapters
 
 pytestmark = pytest.mark.skipif(
@@ -89,3 +90,10 @@ def test_training_through_blas_matches_pytorch(finetune, tmp_path, chats, eval_c
     model = with_our_adapters(folder, adapters)[0] if lora else reference.load(folder)
     reference.assert_matches(run, reference.train(model, chats, eval_chats, (24,)))
     assert {str(stored.matrices.dtype) for stored in calls} == {"bfloat16" if lora else "float32"}
+
+
+def test_the_last_router_sees_the_tokens_that_predict_no_target(finetune, model_folder, chats, monkeypatch):
+    monkeypatch.setattr(blas, "is_faster", lambda rows, shape: min(shape) > 4)
+    folder = model_folder("mixtral", **ASKS)
+    run = finetune(model=folder, steps=1, per_device_batch_size=len(reference.encode(chats)))
+    reference.assert_matches(run, transformers_update(folder, chats)[0])

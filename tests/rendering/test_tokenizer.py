@@ -3,6 +3,8 @@
 import json
 import shutil
 
+import jax
+import numpy as np
 import peft
 import pytest
 import tokenizers
@@ -13,6 +15,8 @@ import sft
 from sft import preview
 from sft.config import load_config, parse_arguments
 from sft.config.paths import absolute, map_paths
+from sft.setup.resolve import with_token_rows, with_weights
+from sft.setup.weights import open_model
 from sft.storage.stored import read_settings_file
 from tests import reference, tiny
 from tests.data.test_data import decoded, lines
@@ -104,6 +108,21 @@ def test_lora_trains_an_untrained_stop_token_and_both_exports_keep_it(finetune, 
         assert loss == pytest.approx(run.metrics[-1]["eval/avg_loss"], rel=1e-3)
     changed = (merged.get_output_embeddings().weight != base.get_output_embeddings().weight).any(dim=1)
     assert torch.nonzero(changed).flatten().tolist() == [stop]
+
+
+def test_trained_rows_change_the_logits_of_a_bfloat16_table(tmp_path, use_devices):
+    use_devices(1)
+    folder = tiny.save_model("llama", tmp_path, torch.bfloat16)
+    spec = with_token_rows(with_weights(tiny.run_spec({"model": folder, "lora.enable_lora": True})), (5, 9))
+    model, rng = open_model(spec), np.random.default_rng(0)
+    hidden, rows = (rng.standard_normal((*size, model.spec.hidden_size), np.float32) for size in [(1, 3), (2,)])
+    model.lm_head_rows.set_raw_value(rows)
+    with spec.train_layout.active():
+        wide_hidden, table = map(np.asarray, jax.jit(type(model).output_factors)(model, hidden))
+    expected = reference.load(folder).lm_head.weight.detach().numpy()
+    expected[[5, 9]] += rows
+    assert table.dtype == "bfloat16"
+    np.testing.assert_allclose(wide_hidden @ np.float32(table).T, hidden @ expected.T, atol=1e-5)
 
 
 def test_terminal_escapes_in_the_data_are_shown_escaped(model_folder, tmp_path, capsys):
