@@ -23,6 +23,6 @@ def with_long_rows(data: Data, config: BatchKeys) -> Data:
     if not data.limits.row < row <= data.limits.longest_row:
         return data
     train, eval = (x and replace(x, packing=replace(x.packing, capacity=row)) for x in (data.train, data.eval))
-    if len(train.rows) < LEAST_EPOCH_UPDATES * config.gradient_accumulation_steps:
+    if not train or len(train.rows) < LEAST_EPOCH_UPDATES * config.gradient_accumulation_steps:
         return data
     return replace(data, train=train, eval=eval, limits=replace(data.limits, row=row), has_long_rows=True)
