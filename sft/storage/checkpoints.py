@@ -93,6 +93,11 @@ class Checkpoints:
             self._manager.save(step, args=arguments, metrics=metrics, custom_metadata=metadata, force=True)
         return True
 
+    def wait(self) -> None:
+        """Until the last save is written."""
+        with self._explain_failure():
+            self._manager.wait_until_finished()
+
     def close(self) -> None:
         """Waits for the last save."""
         with self._explain_failure():

@@ -176,6 +176,9 @@ class Checkpointing(Callback):
                 self._folder.upload()  # So that a resume finds the metrics of the checkpoint's steps.
             eval_loss = self._logger.evals.get(step, {}).get("eval/avg_loss")
             is_saved = self._checkpoints.save(step, self._state, eval_loss, self._source_state(step))
+            if jax.default_backend() == "cpu":
+                # The next step would share its cores with the write, and hold its buffers beside the copy.
+                self._checkpoints.wait()
         self._saved_at = time.monotonic()
         # A loss that was not finite gets a message of its own, which names the rows.
         if not is_saved and not self._logger.not_finite:
