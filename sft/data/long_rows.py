@@ -6,7 +6,7 @@ On one CPU an update is one row, and computes that prefix once. So longer rows m
 import math
 from dataclasses import replace
 
-from sft.config.schema import BatchKeys
+from sft.config.schema import Config
 from sft.data.prepare import Data
 
 ROW_MULTIPLE = 256
@@ -14,10 +14,12 @@ ROW_MULTIPLE = 256
 LEAST_EPOCH_UPDATES = 50
 
 
-def with_long_rows(data: Data, config: BatchKeys) -> Data:
+def with_long_rows(data: Data, config: Config) -> Data:
     """Lengthens the rows until the prefix is at most half of one, if an epoch then keeps enough updates."""
     has_text = any(split.examples.index["is_text"].any() for split in data.splits)  # It was divided to fit the rows.
     if not data.train or data.stream or has_text or config.per_device_batch_size > 1:
+        return data
+    if config.lora.enable_lora:  # Adapters need more updates, and lose several points on longer rows.
         return data
     row = math.ceil(2 * data.train.prefix_of_all / ROW_MULTIPLE) * ROW_MULTIPLE
     if not data.limits.row < row <= data.limits.longest_row:

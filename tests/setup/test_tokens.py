@@ -105,6 +105,7 @@ def test_a_tpu_shares_prefixes_only_if_that_pays(
         ({}, 1, 1400, 1280),
         ({}, 1, 400, 1024),
         ({}, 2, 1400, 1024),
+        ({"lora.enable_lora": True}, 1, 1400, 1024),
         ({"per_device_batch_size": 2}, 1, 1400, 1024),
         ({"gradient_accumulation_steps": 4}, 1, 1400, 1024),
         ({"max_target_length": 1024}, 1, 1400, 1024),
