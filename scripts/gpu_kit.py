@@ -3,7 +3,7 @@
   python scripts/gpu_kit.py pack    here: downloads wheels into .gpu-kit/, which git ignores
   python scripts/gpu_kit.py run     there, in a copy of the checkout with that folder: all within ten minutes
 
-The machine must have CUDA builds of JAX and torch, with flax, optax, orbax-checkpoint, transformers, peft, pyarrow,
+The machine must have CUDA builds of JAX and torch, with flax, optax, tensorstore, transformers, peft, pyarrow,
 jaxtyping, hypothesis and pytest-xdist. The kit holds what such a machine lacks, and installs it in a temporary folder.
 """
 
@@ -20,13 +20,15 @@ import time
 from pathlib import Path
 from sysconfig import get_python_version
 
+from packaging.version import Version
+
 ROOT = Path(__file__).resolve().parent.parent
 KIT = ROOT / ".gpu-kit"
 # What training imports. Tunix's full list of requirements is many times larger.
 PACKAGES = """
-annotated-types array-record chardet clu einshape google-metrax google-tunix grain immutabledict importlib-resources
-ml-collections omegaconf perfetto portpicker pydantic pydantic-core qwix tenacity tensorboardX typeguard
-typing-inspection
+annotated-types array-record chardet clu einshape fastapi filelock gguf google-metrax google-tunix grain immutabledict
+importlib-resources ml-collections omegaconf orbax-checkpoint perfetto portpicker pydantic pydantic-core qwix starlette
+tenacity tensorboardX typeguard typing-inspection uvicorn
 """
 # Each release of tokamax works with only one of these versions of JAX. The later one imports a profiler.
 TOKAMAX_BY_JAX = {"0.10": "tokamax==0.0.12", "0.11": "tokamax==0.0.14 xprof==2.24.4 fire termcolor"}
@@ -49,13 +51,17 @@ def pack(options: argparse.Namespace) -> int:
 
 
 def missing_wheels(folder: Path) -> list[Path]:
-    """The wheels whose package this interpreter lacks."""
+    """The wheels whose package this interpreter lacks, or has in an earlier release."""
 
     def plain(name: str) -> str:
         return re.sub(r"[-_.]+", "_", name).lower()
 
-    installed = {plain(package.name) for package in importlib.metadata.distributions()}
-    return [wheel for wheel in sorted(folder.glob("*.whl")) if plain(wheel.name.partition("-")[0]) not in installed]
+    def is_missing(wheel: Path) -> bool:
+        name, version, *_ = wheel.name.split("-")
+        return plain(name) not in installed or Version(installed[plain(name)]) < Version(version)
+
+    installed = {plain(package.name): package.version for package in importlib.metadata.distributions()}
+    return list(filter(is_missing, sorted(folder.glob("*.whl"))))
 
 
 def run_for(seconds: float, arguments: list[str], env: dict[str, str]) -> str:

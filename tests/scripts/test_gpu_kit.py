@@ -13,10 +13,10 @@ def test_every_package_of_the_kit_is_pinned():
     assert set(gpu_kit.PACKAGES.split()) <= set(re.findall(r"(.+)==", pins))
 
 
-def test_only_wheels_that_the_machine_lacks_are_installed(tmp_path):
-    for name in ("google_tunix-0.0.1", "PyYAML-1.0", "not_installed-1.0"):
+def test_only_wheels_that_the_machine_lacks_or_has_too_old_are_installed(tmp_path):
+    for name in ("google_tunix-0.0.1", "PyYAML-1.0", "not_installed-1.0", "filelock-999.0"):
         (tmp_path / f"{name}-py3-none-any.whl").touch()
-    assert [wheel.name for wheel in gpu_kit.missing_wheels(tmp_path)] == ["not_installed-1.0-py3-none-any.whl"]
+    assert [wheel.name.split("-")[0] for wheel in gpu_kit.missing_wheels(tmp_path)] == ["filelock", "not_installed"]
 
 
 def test_a_part_that_runs_out_of_time_is_stopped_with_its_children(tmp_path):
