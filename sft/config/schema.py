@@ -99,6 +99,9 @@ class ModelKeys(Section):
     """The longest side, in pixels, that images are scaled to. Unset: chosen from the data, and kept by the run."""
     dtype: Dtype = "auto"
     """Precision of computation. `auto`: bfloat16 on accelerators, float32 on CPU."""
+    cpu_matmul_dtype: Dtype = "auto"
+    """Precision of a train step's matmul factors, on a CPU with bfloat16 instructions. Sums, eval and generation stay
+    float32. `auto`: bfloat16 for supervised fine-tuning with `dtype=auto`."""
     weight_dtype: Dtype = "auto"
     """Precision of stored weights. `auto`: float32, but a frozen base is bfloat16 where that changes no matmul."""
     attention: Literal["autoselected", "dot_product", "flash"] = "autoselected"

@@ -54,6 +54,7 @@ class Decoder(nnx.Module):
         spec: ModelSpec,
         *,
         dtype: str = "float32",
+        cpu_matmul_dtype: str = "float32",
         remat_policy: str = "minimal",
         use_ring_of_experts: bool = False,
         kernel: Kernel = PORTABLE,
@@ -63,7 +64,7 @@ class Decoder(nnx.Module):
         adapt_tower: Callable[[Linear], None] | None = None,
     ) -> None:
         self.spec, self.dtype, self.remat_policy, self.trainable = spec, dtype, remat_policy, trainable
-        self.kernel, self.token_rows = kernel, token_rows
+        self.kernel, self.token_rows, self.cpu_matmul_dtype = kernel, token_rows, cpu_matmul_dtype
         self.dropout_key: Array | None = nnx.data(None)  # Only on the copy that a train step runs.
         table = (spec.vocab_size, spec.hidden_size), ("vocab", "embed")
         self.embedding = parameter(*table)
@@ -240,8 +241,10 @@ class Decoder(nnx.Module):
         rows = self.embedding_rows if self.lm_head is None else self.lm_head_rows
         return table[...], None if rows is None else rows[...]
 
-    def precision(self) -> AbstractContextManager[Any]:
+    def precision(self, trains: bool = False) -> AbstractContextManager[Any]:
         """The matmul precision to trace under. By default, accelerators multiply float32 at lower precision."""
+        if trains and self.cpu_matmul_dtype == "bfloat16":
+            return jax.default_matmul_precision("bfloat16")
         return jax.default_matmul_precision("highest" if self.dtype == "float32" else "default")
 
     def variables(self) -> dict[tuple[str, range | None], nnx.Variable]:

@@ -24,7 +24,8 @@ log = logging.getLogger(__name__)
 UNCOMPARED_KEYS = {"run_name", "base_output_directory", "hf_access_token", *PROCESS_KEYS}
 # Two runs that agree in these, and have other tokens, were given other versions of the data.
 READING_KEYS = {*ModelKeys.model_fields, *DataKeys.model_fields, "eval_steps"}
-READING_KEYS -= {"init_weights_seed", "data_shuffle_seed", "dtype", "weight_dtype", "attention", "remat_policy"}
+READING_KEYS -= {"init_weights_seed", "data_shuffle_seed", "attention", "remat_policy"}
+READING_KEYS -= {"dtype", "cpu_matmul_dtype", "weight_dtype"}
 LONGEST_VALUE, LONGEST_LABEL = 40, 60
 
 

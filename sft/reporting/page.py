@@ -33,7 +33,7 @@ CHARTS = [
 ]
 # Of the automatic values, those that a reader would want to know.
 TUNED_KEYS = ("learning_rate", "num_epoch", "eval_interval")
-CHOSEN_KEYS = (*TUNED_KEYS, "greater_is_better", "dtype", "weight_dtype", "remat_policy")
+CHOSEN_KEYS = (*TUNED_KEYS, "greater_is_better", "dtype", "cpu_matmul_dtype", "weight_dtype", "remat_policy")
 LONGEST_LABEL, MOST_CONFUSIONS, SHORTEST_OPENING = 80, 10, 200
 
 # The report shows fewer answers than this, the worst first.

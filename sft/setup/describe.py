@@ -24,6 +24,10 @@ def describe(spec: RunSpec, model: Decoder) -> None:
     """Logs the model's size, precision, layout and attention kernel, and warns of choices that cost."""
     config, options = spec.config, spec.options
     _describe_model(model, config, spec.train_layout)
+    if options.cpu_matmul_dtype == "bfloat16":
+        log.info("Train steps round their matmuls' factors to bfloat16. cpu_matmul_dtype=float32 is exact, and slower.")
+    elif config.cpu_matmul_dtype == "bfloat16" and spec.job.trains:
+        log.warning("cpu_matmul_dtype=bfloat16 is ignored: it needs float32 on one CPU with bfloat16 instructions.")
     if isinstance(spec.base.files, MaxTextTensors):
         spec.base.files.describe()
     warn_of_replicated_parameters(model, spec.train_layout)

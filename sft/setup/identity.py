@@ -24,7 +24,7 @@ from sft.storage.manifest import DataRecord, LoraRecord, Manifest, ModelRecord, 
 from sft.storage.run_folder import file_digest
 from sft.training import optimizer
 
-DECIDED_BY_DEVICES = ("dtype", "weight_dtype", "remat_policy")
+DECIDED_BY_DEVICES = ("dtype", "cpu_matmul_dtype", "weight_dtype", "remat_policy")
 
 
 def stored_settings(spec: RunSpec) -> dict[str, Any]:

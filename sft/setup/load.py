@@ -120,6 +120,7 @@ def build_model(spec: ModelSpec, options: ModelOptions) -> Decoder:
     model = Decoder(
         spec,
         dtype=options.dtype,
+        cpu_matmul_dtype=options.cpu_matmul_dtype,
         remat_policy=options.remat_policy,
         use_ring_of_experts=options.use_ring_of_experts,
         kernel=options.kernel,

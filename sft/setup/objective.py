@@ -28,6 +28,11 @@ def choose_objective(config: Config, own: Any = None) -> Objective:
     return Distillation(config.distill_alpha, config.distill_temperature) if config.teacher_model else CrossEntropy()
 
 
+def is_supervised(objective: Objective) -> bool:
+    """Whether it is plain cross-entropy."""
+    return type(objective) is CrossEntropy
+
+
 def describe_method(config: Config) -> str:
     """What was trained and how, for a model card."""
     trained = f"LoRA of rank {config.lora.lora_rank}" if config.lora.enable_lora else "all weights"

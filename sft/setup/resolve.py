@@ -15,12 +15,13 @@ from sft.data.batching.batches import BatchShape
 from sft.errors import UserError
 from sft.models import lora
 from sft.models.decoder import TokenRows
+from sft.models.kernels import blas
 from sft.models.kernels.attention import SPLASH_MULTIPLE
 from sft.models.spec import MoeSpec
 from sft.models.trainable import masked_model
 from sft.setup import kernel_choice, memory, memory_advice, vocabulary
 from sft.setup.load import download_base, known_base
-from sft.setup.objective import choose_objective
+from sft.setup.objective import choose_objective, is_supervised
 from sft.setup.remat_choice import with_memory_estimate
 from sft.setup.reuse import Reuse
 from sft.setup.run_spec import BaseModel, Job, ModelOptions, RunSpec, Teacher
@@ -29,6 +30,10 @@ from sft.sharding import Layout, checks
 from sft.sharding.mesh import create_mesh
 from sft.sharding.rules import eval_rules, train_rules
 from sft.storage.stored import StoredRun
+from sft.training.objectives.base import Objective
+
+# A narrower model spends too little of a step in matmuls for their speed to be worth any rounding.
+NARROWEST_TO_ROUND = 512
 
 
 def resolve(
@@ -114,6 +119,7 @@ def _build(settings: Settings, job: Job, base: BaseModel, teacher_base: BaseMode
         frozen = _model_options(config.teacher, teacher_base, replace(job, trains=False), config.use_ring_of_experts)
         teacher = Teacher(teacher_base, replace(frozen, remat_policy="none", trainable=nnx.Nothing()))
     objective = choose_objective(config, job.own_objective)
+    options = replace(options, cpu_matmul_dtype=_cpu_matmul_dtype(config, base, job, objective))
     spec = RunSpec(settings, job, base, options, teacher, objective, train_layout, eval_layout, train_shape, eval_shape)
     spec = with_memory_estimate(spec)
     return memory_advice.split_to_fit(spec, revise) if config.split_batch_to_fit and job.trains else spec
@@ -173,6 +179,7 @@ def _model_options(keys: ModelKeys, base: BaseModel, job: Job, use_ring_of_exper
         token_rows, trainable = job.token_rows or base.new_tokens, (nnx.LoRAParam, TokenRows)
     return ModelOptions(
         dtype=dtype,
+        cpu_matmul_dtype="float32",
         weight_dtype=_weight_dtype(keys, base, dtype, job.trains),
         remat_policy=keys.remat_policy,
         kernel=kernel_choice.choose_kernel(keys.attention, dtype, device),
@@ -182,6 +189,16 @@ def _model_options(keys: ModelKeys, base: BaseModel, job: Job, use_ring_of_exper
         token_rows=token_rows,
         trainable=trainable,
     )
+
+
+def _cpu_matmul_dtype(config: Config, base: BaseModel, job: Job, objective: Objective) -> str:
+    """Other objectives compare log-probabilities with a reference's, and have not been scored with rounded factors."""
+    is_wanted = config.cpu_matmul_dtype == "bfloat16"
+    if config.cpu_matmul_dtype == config.dtype == "auto":
+        is_wanted = is_supervised(objective) and base.spec.hidden_size >= NARROWEST_TO_ROUND
+    trains_on_one_cpu = job.trains and [device.platform for device in job.devices] == ["cpu"]
+    is_possible = trains_on_one_cpu and config.dtype != "bfloat16" and blas.has_bfloat16()
+    return "bfloat16" if is_wanted and is_possible else "float32"
 
 
 def _weight_dtype(keys: ModelKeys, base: BaseModel, dtype: str, training: bool) -> str:

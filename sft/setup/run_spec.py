@@ -54,6 +54,7 @@ class ModelOptions:
     """How the decoder is built, with every `auto` decided."""
 
     dtype: str
+    cpu_matmul_dtype: str
     weight_dtype: str
     remat_policy: str
     kernel: Kernel

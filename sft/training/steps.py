@@ -86,7 +86,7 @@ class TrainStep:
         rate = self._schedule and jax.ShapeDtypeStruct((), jnp.float32, sharding=layout.sharding())
         inputs = (self._trained, self._optimizer, self._healthy), self._frozen, tokens, rate
         offloads = remat_policy == "offload" or any(map(offload.is_offloaded, _variables(self._optimizer)))
-        with layout.active(), self._precision():
+        with layout.active(), self._precision(trains=True):
             donated = jax.eval_shape(self._jitted_step, *inputs)[0]
             shapes = [jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=layout.sharding()) for x in donated]
             compiled = self._jitted.lower(shapes, *inputs).compile(compiler_options(layout.platform, offloads))

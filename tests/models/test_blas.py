@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import torch
+import yaml
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from scipy.linalg import cython_blas
@@ -21,6 +22,7 @@ from tests.training.test_parity import with_our_adapters
 pytestmark = pytest.mark.skipif(
     not shutil.which("c++") or sys.platform != "linux", reason="needs a compiler, and SciPy's OpenBLAS"
 )
+needs_bfloat16 = pytest.mark.skipif(not blas.has_bfloat16(), reason="needs a CPU with bfloat16 instructions")
 
 
 @pytest.fixture(autouse=True, scope="module")
@@ -31,6 +33,7 @@ def loaded():
 SIDES = st.tuples(st.integers(1, 300), st.integers(1, 200), st.integers(1, 200))
 
 
+@pytest.mark.parametrize("precision", ["highest", pytest.param("bfloat16", marks=needs_bfloat16)])
 @settings(max_examples=8)
 @example(sides=(1, 576, 1536), share=1, transposed=True, dtype=jnp.bfloat16)
 @example(sides=(1, 70, 50), share=1, transposed=False, dtype=jnp.float32)
@@ -43,7 +46,7 @@ SIDES = st.tuples(st.integers(1, 300), st.integers(1, 200), st.integers(1, 200))
     transposed=st.booleans(),
     dtype=st.sampled_from([jnp.float32, jnp.bfloat16]),
 )
-def test_the_needed_rows_products_are_numpys(sides, share, transposed, dtype):
+def test_the_needed_rows_products_are_numpys(precision, sides, share, transposed, dtype):
     (rows, inputs, outputs), rng = sides, np.random.default_rng(sides)
     x, d_y = (rng.standard_normal((rows, size), np.float32) for size in (inputs, outputs))
     matrices, needed = rng.standard_normal((3, inputs, outputs)).astype(dtype), rng.random(rows) < share
@@ -55,18 +58,62 @@ def test_the_needed_rows_products_are_numpys(sides, share, transposed, dtype):
         stored = blas.Stored(stack, 2)
         return *(blas.product(x, stored, needed, *before, transposed=transposed) for before in ([], [d_y])), *sums
 
-    y, y_added, outer, added = map(np.asarray, products(x, matrices.mT if transposed else matrices, needed, d_y, total))
+    # A single row is not rounded, and a matrix is dithered, so those get values that need no rounding.
+    rounds = precision == "bfloat16"
+    matrices = rounded(matrices).astype(dtype) if rounds else matrices
+    x, d_y = (rounded(array) if rounds and min(needed.sum(), inputs) == 1 else array for array in (x, d_y))
+    with jax.default_matmul_precision(precision):
+        found = products(x, matrices.mT if transposed else matrices, needed, d_y, total)
+    y, y_added, outer, added = map(np.asarray, found)
+    x, factor = (rounded(array) if rounds else array for array in (x, d_y))
     expected = x @ matrices[2].astype(np.float32)
     expected[~needed & ~y.any(axis=1)] = 0
-    for ours, theirs in [(y, expected), (y_added, expected + d_y), (outer, x.T @ d_y), (added, total + x.T @ d_y)]:
+    for ours, theirs in [
+        (y, expected),
+        (y_added, expected + d_y),
+        (outer, x.T @ factor),
+        (added, total + x.T @ factor),
+    ]:
         np.testing.assert_allclose(ours, theirs, rtol=0, atol=1e-5 * max(1, np.abs(theirs).max()))
 
 
-def test_scipy_keeps_its_threads():
+def rounded(x):
+    return x.astype(jnp.bfloat16).astype(np.float32)
+
+
+def product_in_bfloat16(x, matrix, transposed=True):
+    with jax.default_matmul_precision("bfloat16"):
+        return np.asarray(blas.product(x, blas.Stored(matrix[None]), np.ones(len(x), bool), transposed=transposed))
+
+
+@needs_bfloat16
+def test_an_update_too_small_for_bfloat16_still_moves_the_product_both_ways():
+    """A weight of 1 has neighbours 1 / 128 above it and 1 / 256 below."""
+    size, update = 700, 1e-3
+    matrix, identity = np.full((size, size), 1 + update, np.float32), np.eye(size, dtype=np.float32)
+    as_multiplied = product_in_bfloat16(identity, matrix, transposed=False)
+    assert (rounded(matrix) == 1).all() and set(as_multiplied.ravel()) == {1, 1 + 1 / 128}
+    assert as_multiplied.mean(axis=1) - 1 == pytest.approx(update, rel=0.05)
+    # The backward pass sees the weights that the forward pass did.
+    np.testing.assert_array_equal(product_in_bfloat16(identity, matrix).T, as_multiplied)
+
+
+@needs_bfloat16
+@pytest.mark.parametrize("bits", [0x7FFFFFFF, 0xFFFFFFFF, 0x7F800001, 0x7F800000])
+def test_rounding_keeps_a_nan_or_an_infinity(bits):
+    bad, ones = np.full((2, 2), bits, np.uint32).view(np.float32), np.ones((2, 2), np.float32)
+    for factors in [(bad, ones), (ones, bad)]:
+        np.testing.assert_array_equal(product_in_bfloat16(*factors), bad)
+
+
+def test_scipy_and_pytorch_keep_their_threads():
     set_threads = ctypes.CDLL(cython_blas.__file__).openblas_set_num_threads_local
-    before = set_threads(2)
-    blas.product(jnp.ones((1, 4)), blas.Stored(jnp.ones((1, 4, 4))), jnp.ones(1, bool), transposed=True).item(0)
-    assert set_threads(before) == 2
+    before, torchs = set_threads(2), torch.get_num_threads()
+    torch.set_num_threads(2)
+    blas.product(jnp.ones((2, 4)), blas.Stored(jnp.ones((1, 4, 4))), jnp.ones(2, bool), transposed=True).item(0)
+    found = set_threads(before), torch.get_num_threads()
+    torch.set_num_threads(torchs)
+    assert found == (2, 2)
 
 
 @pytest.mark.parametrize(("margin", "wins"), [(1e3, True), (1e-3, False)])
@@ -90,6 +137,25 @@ def test_training_through_blas_matches_pytorch(finetune, tmp_path, chats, eval_c
     model = with_our_adapters(folder, adapters)[0] if lora else reference.load(folder)
     reference.assert_matches(run, reference.train(model, chats, eval_chats, (24,)))
     assert {str(stored.matrices.dtype) for stored in calls} == {"bfloat16" if lora else "float32"}
+
+
+@needs_bfloat16
+def test_by_default_only_the_train_steps_round_and_they_follow_float32(finetune, tmp_path, eval_chats):
+    """The updates are too small to change a bfloat16 weight, so rounding to the nearest would learn nothing."""
+    shape = {"hidden_size": 512, "intermediate_size": 256, "head_dim": 64}
+    folder = tiny.save_model("llama", tmp_path / "wide", torch.bfloat16, **shape)
+    same = tiny.write_jsonl(tmp_path / "same.jsonl", tiny.conversations(4, seed=1))
+    keys = {"model": folder, "train_file": same, "learning_rate": 1e-5}
+    exact, found = finetune(**keys, dtype="float32", run_name="exact"), finetune(**keys)
+    losses, exact_losses = (np.array(tiny.column(run, "learning/loss")) for run in (found, exact))
+    assert losses[0] != exact_losses[0] and losses == pytest.approx(exact_losses, rel=2e-3)
+    assert np.diff(losses) == pytest.approx(np.diff(exact_losses), rel=0.2)
+    untuned = reference.mean_loss(reference.load(folder), reference.encode(eval_chats)).item()
+    assert tiny.column(found, "eval/avg_loss")[0] == pytest.approx(untuned, rel=1e-5)
+    assert [yaml.safe_load((run.path / "config.yml").read_text())["cpu_matmul_dtype"] for run in (found, exact)] == [
+        "bfloat16",
+        "float32",
+    ]
 
 
 def test_the_last_router_sees_the_tokens_that_predict_no_target(finetune, model_folder, chats, monkeypatch):

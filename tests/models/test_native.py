@@ -64,19 +64,22 @@ def test_values_and_gradients_are_those_of_plain_jax(shape, is_trie, window, cap
     sinks = rng.standard_normal(heads, np.float32) if window else None
     inputs = spec, (q[:, first_query:], k, v, d_y[:, first_query:]), sinks, q_positions, kv_positions
     expected = values_and_gradients(Kernel(), *inputs)
-    for lanes in (4, 8, 16):
-        with pytest.MonkeyPatch.context() as patch:
+    for lanes, precision in [(4, "highest"), (8, "highest"), (16, "highest"), (16, "bfloat16")]:
+        with pytest.MonkeyPatch.context() as patch, jax.default_matmul_precision(precision):
             patch.setattr(native, "MOST_LANES", lanes)
             found = values_and_gradients(Kernel(is_fused=True), *inputs)
+        tolerance = 0.015 * spread**0.5 if precision == "bfloat16" else 2e-5
         for a, b in zip(found, expected, strict=True):
-            np.testing.assert_allclose(a, b, rtol=0, atol=2e-5 * max(1, np.abs(b).max()))
+            np.testing.assert_allclose(a, b, rtol=0, atol=tolerance * max(1, np.abs(b).max()))
 
 
-@pytest.mark.parametrize("cap", [None, 2.0])
-def test_a_nan_reaches_the_queries_that_see_it(cap):
+@pytest.mark.parametrize(("cap", "precision"), [(None, "highest"), (2.0, "highest"), (None, "bfloat16")])
+def test_a_nan_reaches_the_queries_that_see_it(cap, precision):
     order, (q, k, v) = np.arange(70, dtype=np.int32)[None], np.ones((3, 1, 70, 1, 8), np.float32)
     positions, k[0, 40] = TokenPositions(order, order, np.ones_like(order)), np.nan
-    y = Kernel(is_fused=True).run(q, k, v, positions, positions, AttentionSpec(1, 1, 8, 1, RopeSpec(1e4), None, cap))
+    spec = AttentionSpec(1, 1, 8, 1, RopeSpec(1e4), None, cap)
+    with jax.default_matmul_precision(precision):
+        y = Kernel(is_fused=True).run(q, k, v, positions, positions, spec)
     assert np.isnan(y[0, :, 0, 0]).tolist() == [False] * 40 + [True] * 30
 
 

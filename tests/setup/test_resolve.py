@@ -9,6 +9,7 @@ import pytest
 
 from sft.config.objects import Objects
 from sft.errors import UserError
+from sft.models.kernels import blas
 from sft.setup import memory
 from sft.setup.resolve import resolve
 from sft.setup.settings import for_training
@@ -22,6 +23,27 @@ def test_resolving_downloads_and_allocates_nothing_and_the_result_is_frozen(monk
     assert not [array for array in jax.live_arrays() if id(array) not in before and array.nbytes > 1024]
     with pytest.raises(dataclasses.FrozenInstanceError):
         spec.options.dtype = "bfloat16"
+
+
+@pytest.mark.parametrize(
+    ("keys", "devices", "has_instructions", "expected"),
+    [
+        ({}, 1, True, "bfloat16"),
+        ({"lora.enable_lora": True}, 1, True, "bfloat16"),
+        ({}, 1, False, "float32"),
+        ({}, 2, True, "float32"),
+        ({"dtype": "float32"}, 1, True, "float32"),
+        ({"cpu_matmul_dtype": "float32"}, 1, True, "float32"),
+        ({"use_dpo": True}, 1, True, "float32"),
+        ({"use_dpo": True, "dtype": "float32", "cpu_matmul_dtype": "bfloat16"}, 1, True, "bfloat16"),
+        ({"cpu_matmul_dtype": "bfloat16"}, 1, False, "float32"),
+    ],
+)
+def test_when_a_cpus_train_step_rounds(monkeypatch, keys, devices, has_instructions, expected):
+    monkeypatch.setattr(blas, "has_bfloat16", lambda: has_instructions)
+    settings = for_training({"model": "smollm2-135m", "train_file": __file__, "check_memory": False} | keys)
+    options = resolve(settings, jax.devices()[:devices]).options
+    assert (options.dtype, options.cpu_matmul_dtype) == ("float32", expected)
 
 
 def test_the_estimate_counts_the_state_that_the_optimizer_really_has():

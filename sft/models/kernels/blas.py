@@ -1,13 +1,15 @@
-"""Large float32 products on one CPU, by the OpenBLAS that SciPy brings, unless a trial finds XLA's much faster.
+"""Large products of float32 arrays on one CPU, by oneDNN or OpenBLAS, unless a trial finds XLA's much faster.
 
-Unlike XLA's, these read a layer's matrix where it is stored, and skip the rows that are not needed.
+Unlike XLA's, these read a layer's matrix where it is stored, and skip the rows that are not needed. Under
+`jax.default_matmul_precision("bfloat16")`, a CPU that has instructions for it rounds the factors, as a TPU does.
 """
 
-import ctypes
+import ctypes.util
 import functools
-import importlib
+import importlib.metadata
 import logging
 import timeit
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
@@ -26,6 +28,8 @@ FEW_ROWS = 64
 # XLA must be this many times as fast in the trial, since its copies and unneeded rows are not in that.
 XLA_MARGIN = 1.25
 TRIAL_ROWS, TRIAL_SIDE, TRIAL_ROUNDS = 512, 768, 32
+# Sets of instructions, as oneDNN numbers them. Each later set has the bits of those that it includes.
+AVX512, AVX512_BFLOAT16 = 0x27, 0xE7
 
 
 class Stored(NamedTuple):
@@ -36,7 +40,11 @@ class Stored(NamedTuple):
 
 
 def is_faster(rows: int, matrix_shape: tuple[int, ...]) -> bool:
-    return min(matrix_shape) >= LEAST_SIDE and _is_loaded() and (rows <= FEW_ROWS or _wins_trial())
+    return min(matrix_shape) >= LEAST_SIDE and _is_loaded() and (rows <= FEW_ROWS or _rounds() or _wins_trial())
+
+
+def has_bfloat16() -> bool:
+    return _is_loaded() and _onednn_has(AVX512_BFLOAT16)
 
 
 def can_read(matrices: Array) -> bool:
@@ -55,7 +63,8 @@ def product(
     result = jax.ShapeDtypeStruct((needed.size, matrix.matrices.shape[1 if transposed else 2]), jnp.float32)
     totals, aliases = ([], {}) if total is None else ([_flat(total)], {4: 0})
     call = jax.ffi.ffi_call("sft_rows_times_matrix", result, vmap_method="sequential", input_output_aliases=aliases)
-    y = call(_flat(x), matrix.matrices, jnp.int32(matrix.layer), needed.ravel(), *totals, transposed=transposed)
+    factors = _flat(x), matrix.matrices, jnp.int32(matrix.layer)
+    y = call(*factors, needed.ravel(), *totals, in_bfloat16=_rounds(), transposed=transposed)
     return y.reshape(*x.shape[:-1], -1)
 
 
@@ -66,7 +75,11 @@ def summed_outer_products(
     result = jax.ShapeDtypeStruct((a.shape[-1], b.shape[-1]) if total is None else total.shape, jnp.float32)
     totals, aliases = ([], {}) if total is None else ([total], {3: 0})
     call = jax.ffi.ffi_call("sft_summed_outer_products", result, vmap_method="sequential", input_output_aliases=aliases)
-    return call(_flat(a), _flat(b), needed.ravel(), *totals)
+    return call(_flat(a), _flat(b), needed.ravel(), *totals, in_bfloat16=_rounds())
+
+
+def _rounds() -> bool:
+    return native.may_round() and has_bfloat16()
 
 
 def _flat(x: Array) -> Array:
@@ -81,8 +94,31 @@ def _is_loaded() -> bool:
     if not native.is_built("blas") or set_threads is None:
         return False
     library = native.load("blas", "sft_rows_times_matrix", "sft_summed_outer_products")
-    library.sft_use_blas(*(_address(cython_blas.__pyx_capi__[name]) for name in ("sgemm", "sgemv")), set_threads)
+    products = [_address(cython_blas.__pyx_capi__[name]) for name in ("sgemm", "sgemv")]
+    library.sft_use_openblas(_pointers(*products, set_threads))
+    if _onednn_has(AVX512):
+        # It is a twentieth faster there. A trial could not tell that, and two runs would differ in their last bits.
+        names = "dnnl_sgemm", "dnnl_gemm_bf16bf16f32", "omp_get_max_threads", "omp_set_num_threads"
+        library.sft_use_onednn(_pointers(*(getattr(_onednn(), name) for name in names)))
     return True
+
+
+@functools.cache
+def _onednn() -> ctypes.CDLL | None:
+    """None where its wheel is not installed: that is for Linux on x86."""
+    packages = importlib.metadata.distributions(name="onednn-cpu-gomp")
+    files = [Path(file.locate()) for package in packages for file in package.files or () if file.name == "libdnnl.so"]
+    return ctypes.CDLL(files[0]) if files and files[0].exists() and ctypes.util.find_library("gomp") else None
+
+
+def _onednn_has(instructions: int) -> bool:
+    library = _onednn()
+    return library is not None and library.dnnl_get_effective_cpu_isa() & instructions == instructions
+
+
+def _pointers(*functions: Any) -> Any:
+    """A struct of function pointers, as gemm.h declares them."""
+    return (ctypes.c_void_p * len(functions))(*(ctypes.cast(function, ctypes.c_void_p) for function in functions))
 
 
 def _address(capsule: Any) -> ctypes.c_void_p:
@@ -104,8 +140,8 @@ def _wins_trial() -> bool:
         runs = [lambda program=program: program(*factors).block_until_ready() for program in programs]
         seconds = np.min([[timeit.timeit(run, number=1) for run in runs] for _ in range(TRIAL_ROUNDS)], axis=0)
     ours, xla = 2 * TRIAL_ROWS * TRIAL_SIDE**2 / seconds / 1e9
-    wins = XLA_MARGIN * ours > xla
+    wins, name = XLA_MARGIN * ours > xla, "oneDNN" if _onednn_has(AVX512) else "OpenBLAS"
     log.info(
-        "Matmuls: %s. In a trial OpenBLAS ran %.0f GFLOP/s, and XLA %.0f.", "OpenBLAS" if wins else "XLA", ours, xla
+        "Float32 matmuls: %s. In a trial %s ran %.0f GFLOP/s, and XLA %.0f.", name if wins else "XLA", name, ours, xla
     )
     return wins

@@ -15,6 +15,11 @@ def is_built(name: str) -> bool:
     return LIBRARIES[name] is not None
 
 
+def may_round() -> bool:
+    """Whether the code being traced lets a product round float32 factors to bfloat16, as a TPU would."""
+    return jax.config.values["jax_default_matmul_precision"] == "bfloat16"
+
+
 @functools.cache
 def load(name: str, *handlers: str) -> ctypes.CDLL:
     """Opens a library, and makes these handlers of it known to `jax.ffi.ffi_call`."""

@@ -16,29 +16,31 @@ ffi::Future Run(ffi::ThreadPool& pool, Problem problem, int64_t items, int32_t m
   return RunWorkers(pool, std::move(problem), items, most_lanes);
 }
 
-Problem Read(Input q, Input k, Input v, Tokens queries, Tokens keys, float scale, float soft_cap, int32_t window) {
+Problem Read(Input q, Input k, Input v, Tokens queries, Tokens keys, float scale, float soft_cap, int32_t window,
+             bool in_bfloat16) {
   Problem p = {};
   p.batch = q.dimensions()[0], p.q_length = q.dimensions()[1], p.heads = q.dimensions()[2];
   p.kv_heads = k.dimensions()[1], p.kv_length = k.dimensions()[2];
   p.key_size = k.dimensions()[3], p.value_size = v.dimensions()[3];
-  p.scale = scale, p.soft_cap = soft_cap, p.window = window;
+  p.scale = scale, p.soft_cap = soft_cap, p.window = window, p.in_bfloat16 = in_bfloat16;
   p.q = q.typed_data(), p.k = k.typed_data(), p.v = v.typed_data();
   p.queries = reinterpret_cast<const Token*>(queries.typed_data());
   p.keys = reinterpret_cast<const Token*>(keys.typed_data());
   return p;
 }
 
-ffi::Future Forward(ffi::ThreadPool pool, float scale, float soft_cap, int32_t window, int32_t most_lanes, Input q,
-                    Input k, Input v, Tokens queries, Tokens keys, Output y, Output logsumexp) {
-  Problem p = Read(q, k, v, queries, keys, scale, soft_cap, window);
+ffi::Future Forward(ffi::ThreadPool pool, float scale, float soft_cap, int32_t window, int32_t most_lanes,
+                    bool in_bfloat16, Input q, Input k, Input v, Tokens queries, Tokens keys, Output y,
+                    Output logsumexp) {
+  Problem p = Read(q, k, v, queries, keys, scale, soft_cap, window, in_bfloat16);
   p.y = y->typed_data(), p.logsumexp = logsumexp->typed_data();
   return Run(pool, p, p.batch * p.kv_heads * p.tiles(), most_lanes);
 }
 
-ffi::Future Backward(ffi::ThreadPool pool, float scale, float soft_cap, int32_t window, int32_t most_lanes, Input q,
-                     Input k, Input v, Tokens queries, Tokens keys, Input y, Input logsumexp, Input d_y, Output d_q,
-                     Output d_k, Output d_v) {
-  Problem p = Read(q, k, v, queries, keys, scale, soft_cap, window);
+ffi::Future Backward(ffi::ThreadPool pool, float scale, float soft_cap, int32_t window, int32_t most_lanes,
+                     bool in_bfloat16, Input q, Input k, Input v, Tokens queries, Tokens keys, Input y, Input logsumexp,
+                     Input d_y, Output d_q, Output d_k, Output d_v) {
+  Problem p = Read(q, k, v, queries, keys, scale, soft_cap, window, in_bfloat16);
   p.y = y.typed_data(), p.logsumexp = logsumexp.typed_data(), p.d_y = d_y.typed_data();
   p.d_q = d_q->typed_data(), p.d_k = d_k->typed_data(), p.d_v = d_v->typed_data();
   p.parts = d_k->dimensions()[2];
@@ -53,6 +55,7 @@ auto Common() {
       .Attr<float>("soft_cap")
       .Attr<int32_t>("window")
       .Attr<int32_t>("most_lanes")
+      .Attr<bool>("in_bfloat16")
       .Arg<Input>()
       .Arg<Input>()
       .Arg<Input>()

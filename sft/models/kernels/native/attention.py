@@ -56,6 +56,7 @@ def _call(name: str, shapes: list[tuple[int, ...]], spec: AttentionSpec, *arrays
         soft_cap=np.float32(spec.soft_cap or 0),
         window=np.int32(min(spec.window or UNLIMITED, UNLIMITED)),
         most_lanes=np.int32(native.MOST_LANES),
+        in_bfloat16=native.may_round(),
     )
 
 

@@ -1,98 +1,26 @@
-// Matrix products for jax.ffi. A BLAS library multiplies; this file gives it tiles, one at a time on each of XLA's
+// Matrix products for jax.ffi. OpenBLAS or oneDNN multiplies; this file gives it tiles, one at a time on each of XLA's
 // threads. The library's own threads would spin beside XLA's after each product.
 
 #include <sys/mman.h>
 
-#include <cstring>
-#include <mutex>
 #include <vector>
 
+#include "gemm.h"
 #include "threads.h"
 
 namespace sft {
 namespace {
 
-// Fortran's interface: matrices are column-major, and all arguments are pointers.
-using Sgemm = void(const char* transpose_a, const char* transpose_b, const int* m, const int* n, const int* k,
-                   const float* alpha, const float* a, const int* a_stride, const float* b, const int* b_stride,
-                   const float* beta, float* c, const int* c_stride);
-using Sgemv = void(const char* transpose, const int* m, const int* n, const float* alpha, const float* a,
-                   const int* a_stride, const float* x, const int* x_stride, const float* beta, float* y,
-                   const int* y_stride);
-// Returns the number of threads from before.
-using SetThreads = int(int);
-
-Sgemm* sgemm;
-Sgemv* sgemv;
-SetThreads* set_threads;
-
 // OpenBLAS has buffers for a fixed number of callers, and a thread needs some work to be worth waking.
 constexpr int64_t kMostThreads = 64, kLeastThreadWork = 1 << 15;
-// These bound the copy of a bfloat16 matrix that a thread widens at once.
+// These bound the part of a factor that a thread converts at once, to float32 or to bfloat16.
 constexpr int64_t kMostTileColumns = 1024, kMostTileDepth = 2048;
-// With few rows, a tile has few columns, so that its part of the matrix stays cached from widening to multiplying.
+// With few rows, a tile has few columns, so that its part of the matrix stays cached from converting to multiplying.
 constexpr int64_t kColumnsPerRow = 4, kLeastTileColumns = 48;
 // The library copies a value of either factor in the time of about this many multiplications.
 constexpr int64_t kPackingCost = 16;
 
-// While any exists, the library runs in its caller's thread. After the last, it is left as it was found.
-class SingleThreaded {
- public:
-  SingleThreaded() {
-    std::lock_guard lock(mutex_);
-    if (users_++ == 0) before_ = set_threads(1);
-  }
-  ~SingleThreaded() {
-    std::lock_guard lock(mutex_);
-    if (--users_ == 0) set_threads(before_);
-  }
-
- private:
-  static inline std::mutex mutex_;
-  static inline int users_ = 0, before_ = 0;
-};
-
 int64_t CeilDiv(int64_t a, int64_t b) { return (a + b - 1) / b; }
-
-#if defined(__x86_64__) && defined(__GLIBC__)
-__attribute__((target_clones("avx512f", "avx2", "default")))
-#endif
-void Widen(const uint16_t* from, float* to, int64_t count) {
-  for (int64_t i = 0; i < count; ++i) {
-    const uint32_t bits = uint32_t{from[i]} << 16;
-    std::memcpy(to + i, &bits, sizeof bits);
-  }
-}
-
-// A row-major factor, or the transpose of one.
-struct Factor {
-  const void* data;
-  int64_t stride;
-  bool is_transposed, is_bfloat16 = false;
-
-  Factor Transposed() const { return {data, stride, !is_transposed, is_bfloat16}; }
-
-  // The part of `rows` x `columns` from (row, column) on, in float32. `buffer` holds it if it had to be widened.
-  Factor Part(int64_t row, int64_t column, int64_t rows, int64_t columns, std::vector<float>& buffer) const {
-    if (is_transposed) std::swap(row, column), std::swap(rows, columns);
-    if (!is_bfloat16) return {static_cast<const float*>(data) + row * stride + column, stride, is_transposed};
-    buffer.resize(std::max<size_t>(buffer.size(), rows * columns));
-    const uint16_t* first = static_cast<const uint16_t*>(data) + row * stride + column;
-    for (int64_t i = 0; i < rows; ++i) Widen(first + i * stride, buffer.data() + i * columns, columns);
-    return {buffer.data(), columns, is_transposed};
-  }
-};
-
-// c = a b + beta c, for float32 factors. Row-major matrices are the transposes of column-major ones, so b comes first.
-void Multiply(int m, int n, int k, const Factor& a, const Factor& b, float beta, float* c, int c_stride) {
-  const float one = 1, *a_data = static_cast<const float*>(a.data), *b_data = static_cast<const float*>(b.data);
-  const int a_stride = a.stride, b_stride = b.stride, contiguous = 1;
-  const char *a_form = a.is_transposed ? "T" : "N", *b_form = b.is_transposed ? "T" : "N";
-  if (m == 1 && !a.is_transposed && b.is_transposed) {
-    return sgemv("T", &k, &n, &one, b_data, &b_stride, a_data, &contiguous, &beta, c, &contiguous);
-  }
-  sgemm(b_form, a_form, &n, &m, &k, &one, b_data, &b_stride, a_data, &a_stride, &beta, c, &c_stride);
-}
 
 // The rows of an array that a product takes: all up to the last needed one, or only the needed ones if those are few.
 struct Rows {
@@ -124,6 +52,8 @@ struct Product {
   int64_t m, n, k;
   Factor a, b;
   float beta, *c;
+  // Whether the factors are rounded to bfloat16. The sums are float32 in any case.
+  bool in_bfloat16;
   // If there are any: the row of c for each row of the result.
   std::vector<int64_t> c_rows;
   // What a and b point to, if they are copies.
@@ -133,7 +63,7 @@ struct Product {
   // Chooses the tiles with which `threads` finish soonest, and returns their number.
   int64_t ChooseTiles(int64_t threads) {
     const int64_t fewest = CeilDiv(n, std::clamp(kColumnsPerRow * m, kLeastTileColumns, kMostTileColumns));
-    const int64_t copies = b.is_bfloat16 ? 2 : 1;
+    const int64_t copies = b.is_bfloat16 == in_bfloat16 ? 1 : 2;
     int64_t least_cost = INT64_MAX;
     for (int64_t down = 1; down <= std::min(threads, CeilDiv(m, kPackingCost)); ++down) {
       for (int64_t across = fewest; across < fewest + threads; ++across) {
@@ -147,18 +77,18 @@ struct Product {
   }
 
   void RunTile(int64_t tile) const {
-    thread_local std::vector<float> widened, result;
+    thread_local std::vector<float> left_copy, right_copy, result;
     const int64_t across = CeilDiv(n, tile_columns), row = tile / across * tile_rows;
     const int64_t column = tile % across * tile_columns;
     const int64_t rows = std::min(tile_rows, m - row), columns = std::min(tile_columns, n - column);
     // The library copies a transposed right factor slowly, so for few rows it is given the product's transpose.
     const bool swaps = b.is_transposed && 1 < rows && 4 * rows <= k, is_in_place = c_rows.empty() && !swaps;
     if (!is_in_place) result.resize(std::max<size_t>(result.size(), rows * columns));
-    const int64_t step = b.is_bfloat16 ? CeilDiv(k, CeilDiv(k, kMostTileDepth)) : k;
+    const int64_t step = b.is_bfloat16 || in_bfloat16 ? CeilDiv(k, CeilDiv(k, kMostTileDepth)) : k;
     for (int64_t done = 0; done < k; done += step) {
       const int64_t depth = std::min(step, k - done);
-      const Factor left = a.Part(row, done, rows, depth, widened);
-      const Factor right = b.Part(done, column, depth, columns, widened);
+      const Factor left = a.Part(row, done, rows, depth, in_bfloat16, left_copy);
+      const Factor right = b.Part(done, column, depth, columns, in_bfloat16, right_copy);
       const float kept = done ? 1 : is_in_place * beta;
       if (is_in_place) Multiply(rows, columns, depth, left, right, kept, c + row * n + column, n);
       else if (swaps) Multiply(columns, rows, depth, right.Transposed(), left.Transposed(), kept, result.data(), rows);
@@ -173,7 +103,9 @@ struct Product {
   }
 };
 
-ffi::Future Run(ffi::ThreadPool& pool, Product product) {
+ffi::Future Run(ffi::ThreadPool& pool, Product product, bool in_bfloat16) {
+  // A single row takes as long as reading the matrix.
+  product.in_bfloat16 = in_bfloat16 && product.m > 1;
   const int64_t work = product.m * product.n * product.k;
   if (work == 0) return RunJob(pool, 1, 0, 1, [](auto& job) { job.TakeItems([](int64_t) {}); });
   const int64_t most_threads = std::min(kMostThreads, CeilDiv(work, kLeastThreadWork));
@@ -199,7 +131,7 @@ using Output = ffi::ResultBuffer<ffi::F32>;
 using Needed = ffi::Buffer<ffi::PRED>;
 
 // y = x matrices[index], with that matrix transposed if asked. `before` is as in SummedOuterProducts.
-ffi::Future RowsTimesMatrix(ffi::ThreadPool pool, bool transposed, Input x, ffi::AnyBuffer matrices,
+ffi::Future RowsTimesMatrix(ffi::ThreadPool pool, bool in_bfloat16, bool transposed, Input x, ffi::AnyBuffer matrices,
                             ffi::BufferR0<ffi::S32> index, Needed needed, ffi::RemainingArgs before, Output y) {
   PreferHugePages(y->untyped_data(), y->size_bytes());
   Rows rows(needed);
@@ -207,35 +139,34 @@ ffi::Future RowsTimesMatrix(ffi::ThreadPool pool, bool transposed, Input x, ffi:
   const size_t matrix_bytes = matrices.size_bytes() / matrices.dimensions()[0];
   const char* matrix = static_cast<const char*>(matrices.untyped_data()) + *index.typed_data() * matrix_bytes;
   p.a = {rows.Of(x, p.a_copy), p.k, false};
-  p.b = {matrix, matrices.dimensions()[2], transposed, matrices.element_type() == ffi::BF16};
+  p.b = {matrix, matrices.dimensions()[2], transposed, matrices.element_type() == ffi::BF16, /*dithers=*/true};
   p.beta = before.size(), p.c = y->typed_data(), p.c_rows = std::move(rows.picked);
   if (before.empty()) std::fill(p.c + (p.c_rows.empty() ? p.m * p.n : 0), p.c + y->element_count(), 0.f);
-  return Run(pool, std::move(p));
+  return Run(pool, std::move(p), in_bfloat16);
 }
 
 // total = a' b. With a further argument, which is the same buffer as total, the product is added to that.
-ffi::Future SummedOuterProducts(ffi::ThreadPool pool, Input a, Input b, Needed needed, ffi::RemainingArgs before,
-                                Output total) {
+ffi::Future SummedOuterProducts(ffi::ThreadPool pool, bool in_bfloat16, Input a, Input b, Needed needed,
+                                ffi::RemainingArgs before, Output total) {
   const Rows rows(needed);
   Product p = {a.dimensions()[1], b.dimensions()[1], rows.count};
   p.a = {rows.Of(a, p.a_copy), p.m, true}, p.b = {rows.Of(b, p.b_copy), p.n, false};
   p.beta = before.size(), p.c = total->typed_data();
   if (rows.count == 0 && before.empty()) std::fill_n(p.c, total->element_count(), 0.f);
-  return Run(pool, std::move(p));
+  return Run(pool, std::move(p), in_bfloat16);
 }
 
 }  // namespace
 
-extern "C" void sft_use_blas(Sgemm* gemm, Sgemv* gemv, SetThreads* threads) {
-  sgemm = gemm, sgemv = gemv, set_threads = threads;
-}
+extern "C" void sft_use_openblas(const OpenBlas* functions) { openblas = *functions; }
+extern "C" void sft_use_onednn(const OneDnn* functions) { onednn = *functions; }
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(sft_rows_times_matrix, RowsTimesMatrix,
-                              ffi::Ffi::Bind().Ctx<ffi::ThreadPool>().Attr<bool>("transposed").Arg<Input>()
-                                  .Arg<ffi::AnyBuffer>().Arg<ffi::BufferR0<ffi::S32>>().Arg<Needed>().RemainingArgs()
-                                  .Ret<Input>());
+                              ffi::Ffi::Bind().Ctx<ffi::ThreadPool>().Attr<bool>("in_bfloat16")
+                                  .Attr<bool>("transposed").Arg<Input>().Arg<ffi::AnyBuffer>()
+                                  .Arg<ffi::BufferR0<ffi::S32>>().Arg<Needed>().RemainingArgs().Ret<Input>());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(sft_summed_outer_products, SummedOuterProducts,
-                              ffi::Ffi::Bind().Ctx<ffi::ThreadPool>().Arg<Input>().Arg<Input>().Arg<Needed>()
-                                  .RemainingArgs().Ret<Input>());
+                              ffi::Ffi::Bind().Ctx<ffi::ThreadPool>().Attr<bool>("in_bfloat16").Arg<Input>()
+                                  .Arg<Input>().Arg<Needed>().RemainingArgs().Ret<Input>());
 
 }  // namespace sft

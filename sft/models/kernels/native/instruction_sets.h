@@ -6,6 +6,11 @@
 
 #include "threads.h"
 
+#if defined(__x86_64__) && (__GNUC__ >= 11 || __clang_major__ >= 19)
+#define COMPILES_BFLOAT16
+#include <immintrin.h>
+#endif
+
 namespace sft {
 namespace {
 
@@ -36,6 +41,19 @@ constexpr int kLanes = 16;
 }  // namespace avx512
 #endif
 
+#ifdef COMPILES_BFLOAT16
+namespace avx512_bfloat16 {
+constexpr int kLanes = 16;
+#define TARGET __attribute__((target("avx512f,avx512dq,avx512bw,avx512bf16,fma")))
+#define HAS_BFLOAT16
+#include "vectors.h"
+#include "bfloat16.h"
+#include KERNEL
+#undef HAS_BFLOAT16
+#undef TARGET
+}  // namespace avx512_bfloat16
+#endif
+
 template <typename Worker, typename Problem>
 void TakeItems(Job<Problem>& job) {
   Worker worker(job.problem);
@@ -51,6 +69,9 @@ ffi::Future RunWorkers(ffi::ThreadPool& pool, Problem problem, int64_t items, in
     work = TakeItems<avx2::Worker, Problem>;
   }
   if (most_lanes >= 16 && __builtin_cpu_supports("avx512dq")) work = TakeItems<avx512::Worker, Problem>;
+#endif
+#ifdef COMPILES_BFLOAT16
+  if (most_lanes >= 16 && __builtin_cpu_supports("avx512bf16")) work = TakeItems<avx512_bfloat16::Worker, Problem>;
 #endif
   return RunJob(pool, pool.num_threads(), std::move(problem), items, work);
 }

@@ -52,6 +52,8 @@ struct Problem {
   int64_t batch, q_length, kv_length, heads, kv_heads, key_size, value_size;
   float scale, soft_cap;
   int32_t window;
+  // Whether products may round their factors.
+  bool in_bfloat16;
   const float *q, *k, *v;
   const Token *queries, *keys;
   // The forward pass writes these, and the backward pass reads them. logsumexp is [batch, length, heads].

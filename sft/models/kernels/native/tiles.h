@@ -9,7 +9,7 @@ class Worker {
       : p_(problem),
         key_size_(problem.key_size),
         value_size_(problem.value_size),
-        memory_((4 * kTileQueries + 2 * kChunkKeys) * (key_size_ + value_size_) + kAlignment) {
+        memory_((4 * kTileQueries + 2 * kChunkKeys) * (key_size_ + value_size_) + PairsSize() + kAlignment) {
     float* next = memory_.data() + -(reinterpret_cast<uintptr_t>(memory_.data()) / sizeof(float)) % kAlignment;
     for (float** buffer : {&q_, &q_t_, &d_q_, &d_q_t_}) *buffer = std::exchange(next, next + kTileQueries * key_size_);
     for (float** buffer : {&y_, &y_t_, &d_y_, &d_y_t_}) {
@@ -17,6 +17,7 @@ class Worker {
     }
     gathered_k_ = std::exchange(next, next + kChunkKeys * key_size_);
     gathered_v_ = std::exchange(next, next + kChunkKeys * value_size_);
+    pairs_ = reinterpret_cast<int32_t*>(std::exchange(next, next + PairsSize()));
     of_chunk_ = next;
   }
 
@@ -33,7 +34,7 @@ class Worker {
     for (size_t start = 0; start < visible_.size(); start += kChunkKeys) {
       BeginChunk(start);
       AddToSoftmax(max_score, denominator);
-      Multiply<true>(value_size_, keys_, kTileQueries, v_, 1, value_size_, scores_, y_t_);
+      Product<true>(value_size_, keys_, kTileQueries, v_, 1, value_size_, scores_, y_t_);
     }
     Transpose(y_t_, value_size_, kTileQueries, y_);
     for (int i = 0; i < queries_; ++i) {
@@ -61,9 +62,9 @@ class Worker {
       }
       for (size_t start = 0; start < visible_.size(); start += kChunkKeys) {
         BeginChunk(start);
-        Multiply<false>(keys_, value_size_, kTileQueries, v_, value_size_, 1, d_y_t_, d_scores_);
+        Product<false>(keys_, value_size_, kTileQueries, v_, value_size_, 1, d_y_t_, d_scores_);
         PullBackSoftmax(logsumexp, delta);
-        Multiply<true>(key_size_, keys_, kTileQueries, k_, 1, key_size_, d_scores_, d_q_t_);
+        Product<true>(key_size_, keys_, kTileQueries, k_, 1, key_size_, d_scores_, d_q_t_);
         AddToKeys(d_scores_, q_, key_size_, d_k);
         AddToKeys(scores_, d_y_, value_size_, d_v);
       }
@@ -76,6 +77,20 @@ class Worker {
   static constexpr float kMaskValue = -1e30f;
   static constexpr int kAlignment = 16;  // In floats: a cache line.
   static constexpr int kVectors = kTileQueries / kLanes;
+
+  // Room for any two of a chunk's keys or values, a tile's queries, and their scores, in bfloat16.
+  int PairsSize() const {
+    return ((kChunkKeys + kTileQueries) * std::max(key_size_, value_size_) + kChunkKeys * kTileQueries) / 2;
+  }
+
+  // As Multiply.
+  template <bool kAccumulate, typename... Arguments>
+  TARGET void Product(Arguments... arguments) {
+#ifdef HAS_BFLOAT16
+    if (p_.in_bfloat16) return MultiplyInBfloat16<kAccumulate>(arguments..., pairs_);
+#endif
+    Multiply<kAccumulate>(arguments...);
+  }
 
   // Reads the tile's queries, scaled, and finds their visible keys. `row_and_head` counts the KV heads of all rows.
   TARGET void BeginTile(int64_t row_and_head, int64_t tile) {
@@ -102,7 +117,7 @@ class Worker {
     is_run_ = keys_ == kChunkKeys;
     for (int j = 1; j < keys_; ++j) is_run_ &= chunk_[j] == chunk_[0] + j;
     k_ = OfChunk(p_.k, key_size_, gathered_k_), v_ = OfChunk(p_.v, value_size_, gathered_v_);
-    Multiply<false>(keys_, key_size_, kTileQueries, k_, key_size_, 1, q_t_, scores_);
+    Product<false>(keys_, key_size_, kTileQueries, k_, key_size_, 1, q_t_, scores_);
     if (p_.soft_cap != 0) CapScores();
     MaskScores();
   }
@@ -212,9 +227,9 @@ class Worker {
   // Adds `weights` times `of_tile` to the sums of the chunk's keys.
   TARGET void AddToKeys(const float* weights, const float* of_tile, int size, float* sums) {
     if (is_run_) {
-      return Multiply<true>(keys_, queries_, size, weights, kTileQueries, 1, of_tile, sums + int64_t{chunk_[0]} * size);
+      return Product<true>(keys_, queries_, size, weights, kTileQueries, 1, of_tile, sums + int64_t{chunk_[0]} * size);
     }
-    Multiply<false>(keys_, queries_, size, weights, kTileQueries, 1, of_tile, of_chunk_);
+    Product<false>(keys_, queries_, size, weights, kTileQueries, 1, of_tile, of_chunk_);
     for (int j = 0; j < keys_; ++j) {
       float *to = sums + int64_t{chunk_[j]} * size, *from = of_chunk_ + j * size;
       for (int d = 0; d < size; d += kLanes) Store(to + d, Load(to + d) + Load(from + d));
@@ -245,6 +260,7 @@ class Worker {
   bool is_run_;  // Whether it is full, and its keys follow one another in the row.
   const float *k_, *v_;
   float *gathered_k_, *gathered_v_, *of_chunk_;
+  int32_t* pairs_;
   alignas(64) float scores_[kChunkKeys * kTileQueries] = {}, d_scores_[kChunkKeys * kTileQueries] = {};
   alignas(64) float cap_slopes_[kChunkKeys * kTileQueries];
 };
