@@ -30,7 +30,7 @@ from sft.data.streaming.advice import suggest_streaming
 from sft.data.streaming.sample import Stream, take_sample
 from sft.data.tokenize import Tokenization
 from sft.errors import UserError, printable
-from sft.hf.processors import Size
+from sft.hf.processors.base import Size
 from sft.rendering.renderer import Renderer
 from sft.rendering.tokenizer import load_renderer
 

@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 from PIL.Image import Image
 
-from sft.hf.processors import ImageProcessor, Size
+from sft.hf.processors.base import ImageProcessor, Size
 from sft.rendering.conversation import BadRow, Message
 
 # Marks an image's place in a message's content. The message has the images themselves, in order, under `IMAGES`.

@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from sft.hf.processors import ImageProcessor
+from sft.hf.processors.base import ImageProcessor
 from sft.rendering import markup
 from sft.rendering.calls import TEXT_ARGUMENTS
 from sft.rendering.conversation import IS_TEMPLATED, BadRow, Conversation, Message

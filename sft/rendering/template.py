@@ -11,7 +11,7 @@ from typing import Any
 import jinja2
 
 from sft.errors import UserError
-from sft.hf.processors import ImageProcessor
+from sft.hf.processors.base import ImageProcessor
 from sft.rendering.conversation import BadRow, Message
 from sft.rendering.images import IMAGE_SLOT, IMAGES, as_parts, images_in, with_image_text
 

@@ -13,7 +13,8 @@ from sft.config.schema import SHIPPED_TEMPLATE, ModelKeys
 from sft.config.text import read_text
 from sft.errors import UserError
 from sft.hf.hub import TOKENIZER_FILES, Repository
-from sft.hf.processors import ImageProcessor, Size, load_processor
+from sft.hf.processors import load_processor
+from sft.hf.processors.base import ImageProcessor, Size
 from sft.process import torch_hidden
 from sft.rendering.renderer import Renderer
 from sft.rendering.template_text import with_defaults

@@ -19,7 +19,8 @@ from sft.data.files.images import ImageReader
 from sft.data.files.json_rows import parse_json
 from sft.data.files.reading import column_name
 from sft.errors import UserError
-from sft.hf.processors import SEEING_MODELS, ImageProcessor
+from sft.hf.processors import SEEING_MODELS
+from sft.hf.processors.base import ImageProcessor
 from sft.rendering.conversation import IS_TEMPLATED, BadRow, Conversation, Message
 from sft.rendering.images import IMAGE_SLOT, IMAGES, images_in
 

@@ -7,7 +7,7 @@ from typing import Any
 from flax import nnx
 from jaxtyping import Array
 
-from sft.hf.processors import Gemma3Processor
+from sft.hf.processors.gemma3 import Gemma3Processor
 from sft.models.basic import RMSNorm, parameter
 from sft.models.families import maxtext, siglip
 from sft.models.kernels.matmul import matmul

@@ -9,7 +9,7 @@ import numpy as np
 from flax import nnx
 from jaxtyping import Array
 
-from sft.hf.processors import Idefics3Processor
+from sft.hf.processors.idefics3 import Idefics3Processor
 from sft.models.basic import Linear
 from sft.models.families import siglip
 from sft.models.tower import Grid, TowerSpec

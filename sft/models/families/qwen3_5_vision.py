@@ -10,7 +10,7 @@ import numpy as np
 from flax import nnx
 from jaxtyping import Array
 
-from sft.hf.processors import Qwen3Processor
+from sft.hf.processors.qwen3 import Qwen3Processor
 from sft.models import rope
 from sft.models.basic import Linear
 from sft.models.families.common import HfConfig

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from sft.hf.processors import ImageProcessor
+from sft.hf.processors.base import ImageProcessor
 from sft.models.families.common import HfConfig
 from sft.models.tower import with_biases
 
