@@ -7,6 +7,7 @@ import math
 from dataclasses import replace
 
 from sft.config.schema import Config
+from sft.data.batching.split import Split
 from sft.data.prepare import Data
 
 ROW_MULTIPLE = 256
@@ -24,7 +25,11 @@ def with_long_rows(data: Data, config: Config) -> Data:
     row = math.ceil(2 * data.train.prefix_of_all / ROW_MULTIPLE) * ROW_MULTIPLE
     if not data.limits.row < row <= data.limits.longest_row:
         return data
-    train, eval = (x and replace(x, packing=replace(x.packing, capacity=row)) for x in (data.train, data.eval))
-    if not train or len(train.rows) < LEAST_EPOCH_UPDATES * config.gradient_accumulation_steps:
+    train, eval = _repacked(data.train, row), data.eval and _repacked(data.eval, row)
+    if len(train.rows) < LEAST_EPOCH_UPDATES * config.gradient_accumulation_steps:
         return data
     return replace(data, train=train, eval=eval, limits=replace(data.limits, row=row), has_long_rows=True)
+
+
+def _repacked(split: Split, row: int) -> Split:
+    return replace(split, packing=replace(split.packing, capacity=row))

@@ -193,7 +193,7 @@ def _add_hints(layer: Layer, stored: dict[Any, blas.Stored], is_real: Array, nee
 
     A router's load counts every token, so ahead of experts the mixer takes them all.
     """
-    of_own_token = ("q_proj", "o_proj") if isinstance(layer.mlp, Mlp) else ()
+    of_own_token = layer.spec.mixer.own_token_projections if isinstance(layer.mlp, Mlp) else ()
     for path, linear in linears(layer).items():
         is_spared = needed is not None and (path[0] == "mlp" or path[-1] in of_own_token)
         linear.hints = Hints(stored.get(path), needed if is_spared else is_real)

@@ -1,7 +1,7 @@
 """Causal attention within segments, with grouped queries, a sliding window and a soft cap."""
 
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -60,6 +60,7 @@ class AttentionMixer(AttentionSpec, Mixer):
     shares_kv_as: str | None = None
     reuses_kv_from: str | None = None
     can_rewind: bool = True
+    own_token_projections: ClassVar[tuple[str, ...]] = ("q_proj", "o_proj")
 
     @property
     def switch_length(self) -> int | None:  # type: ignore (read-only, as in every frozen mixer)

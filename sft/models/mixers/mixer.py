@@ -1,7 +1,7 @@
 """The interface of a token mixer: the part of a layer, such as attention, that moves information between tokens."""
 
 import abc
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -38,6 +38,8 @@ class Mixer(abc.ABC):
     """The example length above which all its tokens are computed differently, as when LongRoPE switches frequencies."""
     can_rewind: bool = False
     """Whether the cache can be truncated to a prefix of its tokens. A KV cache can; a recurrent state cannot."""
+    own_token_projections: ClassVar[tuple[str, ...]] = ()
+    """The projections whose result for a token affects no other token's output, so that the last layer may skip it."""
 
     @abc.abstractmethod
     def build(self, hidden_size: int, kernel: Any) -> Any:
