@@ -68,7 +68,7 @@ def run(trainer: str, method: str, shape: tuple[int, int], options: argparse.Nam
         output = tempfile.mkdtemp(dir=folder)
         keys = {"model": options.model, "train_file": options.train_file, "steps": options.steps}
         keys |= {"per_device_batch_size": options.rows, "max_target_length": options.length}
-        keys |= {"lora.enable_lora": method == "lora", "dtype": options.dtype}
+        keys |= {"lora.enable_lora": method == "lora", "dtype": options.our_dtype or options.dtype}
         keys |= {"enable_checkpointing": False, "base_output_directory": output, "run_name": "run"}
         keys |= {"use_dpo": options.dpo}
         ends, _, peak, log = watch([sys.executable, "-m", "sft.train", *(f"{k}={v}" for k, v in keys.items())], cache)
@@ -144,7 +144,8 @@ def main() -> None:
     parser.add_argument("--rows", type=int, default=2, help="our per_device_batch_size")
     parser.add_argument("--length", default="512", help="max_target_length, or auto")
     parser.add_argument("--dpo", action="store_true", help="train_file has prompt, chosen and rejected, as turns")
-    parser.add_argument("--dtype", default="float32", choices=["float32", "bfloat16"])
+    parser.add_argument("--dtype", default="float32", choices=["float32", "bfloat16"], help="the peers'")
+    parser.add_argument("--our-dtype", choices=["auto", "float32", "bfloat16"], help="ours, if it is not --dtype")
     parser.add_argument(
         "--trl-shapes",
         type=lambda text: tuple(map(int, text.split("x"))),
@@ -164,7 +165,7 @@ def main() -> None:
         options.model = huggingface_hub.snapshot_download(options.model, allow_patterns=["*.json", "*.safetensors"])
     options.model = Path(options.model).resolve()
 
-    print(f"{cpu_name()}; {options.dtype}\n")
+    print(f"{cpu_name()}; {options.dtype}{f', and ours {options.our_dtype}' * bool(options.our_dtype)}\n")
     rates = "Real tokens/s | Examples/s | Ours over it | Share of matmul GFLOP/s"
     print(f"| Method | Trainer | {rates} | Peak GiB | First step: cold, s | Warm, s |\n{'|---' * 9}|")
     for method in options.methods:

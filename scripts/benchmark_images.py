@@ -34,7 +34,7 @@ def compare(arguments: argparse.Namespace, name: str, rows: int, scratch: Path) 
     records = [row | {"image": str(arguments.folder.resolve() / row["image"])} for row in map(json.loads, lines)]
     (data := scratch / name).write_text("".join(json.dumps(record) + "\n" for record in records))
     keys = {"model": arguments.model, "train_file": data, "num_epoch": arguments.epochs, "data_cache_dir": ""}
-    keys |= {"max_image_size": arguments.image_size, "lora.lora_rank": common.LORA_RANK}
+    keys |= {"max_image_size": arguments.image_size, "lora.lora_rank": common.LORA_RANK, "dtype": "float32"}
     keys |= {"learning_rate": common.LEARNING_RATE, "enable_checkpointing": False, "report_prompts": 0}
     keys |= {"base_output_directory": scratch, "run_name": data.stem}
 

@@ -83,7 +83,8 @@ def main() -> None:
         print(cpu_name())
         print_token_counts(model, whole, split)
 
-        shared = {"model": model, "dtype": "float32", "dpo": False, "rows": 1, "trl_python": sys.executable}
+        shared = {"model": model, "dpo": False, "rows": 1, "trl_python": sys.executable}
+        shared |= {"dtype": "float32", "our_dtype": None}
         ours = argparse.Namespace(train_file=whole, length="auto", steps=WARM_UP_STEPS + len(chats), **shared)
         trl = argparse.Namespace(train_file=split, length=2**20, steps=options.trl_steps, **shared)
         ratios = []
