@@ -116,6 +116,9 @@ def continuing(settings: Settings, run: StoredRun) -> Settings:
     if stored and run.last_step:
         kept |= {key: stored[key] for key in tuning.open_keys(config, settings.given) if stored[key] != -1}
         kept |= {key: stored[key] for key in KEPT_KEYS if key in run.manifest.automatic and key not in settings.given}
+        # A run that began with exact matmuls goes on so. Those that record no such key all did.
+        if "cpu_matmul_dtype" not in settings.given and stored.get("cpu_matmul_dtype") != "bfloat16":
+            kept["cpu_matmul_dtype"] = "float32"
     if kept.get("lora.enable_lora") is False and config.lora.enable_lora:
         log.warning("This run began with all weights training, and goes on so. For LoRA, add lora.enable_lora=true.")
     return settings.decide(kept, "stored").decide({"run_name": run.folder.location.name})

@@ -12,6 +12,8 @@ import sft
 from sft import train
 from sft.data import cache
 from sft.data.sequences import ConversationEncoder
+from sft.models.kernels import blas
+from sft.setup import resolve
 from sft.setup.stages import find_checkpoint
 from sft.storage.run_folder import RunFolder
 from sft.storage.stored import StoredRun, read_settings_file
@@ -40,6 +42,16 @@ def test_the_manifest_records_what_the_run_used(trained_once, chats):
     )
     assert "adam_b1" not in manifest.given and manifest.automatic["dtype"] == "float32"
     assert (trained_once.path / manifest.paths[str(chats)]).samefile(chats)
+
+
+def test_a_run_that_began_with_exact_matmuls_keeps_them_on_a_cpu_that_could_round(finetune, trained, monkeypatch):
+    monkeypatch.setattr(blas, "has_bfloat16", lambda: True)
+    monkeypatch.setattr(resolve, "NARROWEST_TO_ROUND", 0)
+    stored = yaml.safe_load((trained.path / "config.yml").read_text())
+    del stored["cpu_matmul_dtype"]
+    (trained.path / "config.yml").write_text(yaml.safe_dump(stored))
+    runs = finetune(steps=4), finetune(steps=1, run_name="new")
+    assert [StoredRun.open(run.path).settings["cpu_matmul_dtype"] for run in runs] == ["float32", "bfloat16"]
 
 
 def test_a_finished_run_says_so_and_a_live_one_keeps_others_out(finetune, trained, logs):

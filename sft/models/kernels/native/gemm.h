@@ -120,7 +120,9 @@ void Multiply(int m, int n, int k, const Factor& a, const Factor& b, float beta,
   if (m == 1 && !a.is_transposed && b.is_transposed && !a.is_bfloat16) {
     return openblas.sgemv("T", &k, &n, &one, b.data, &b_stride, a.data, &contiguous, &beta, c, &contiguous);
   }
-  if (OneDnn::Gemm* gemm = a.is_bfloat16 ? onednn.of_bfloat16 : onednn.of_float32) {
+  constexpr int kFewRows = 64;  // As in decoding. oneDNN takes up to twice as long over them.
+  if (a.is_bfloat16 || (onednn.of_float32 && std::min(m, n) > kFewRows)) {
+    OneDnn::Gemm* gemm = a.is_bfloat16 ? onednn.of_bfloat16 : onednn.of_float32;
     // It fails only for want of memory, at which OpenBLAS ends the process too.
     if (gemm(*a_form, *b_form, m, n, k, one, a.data, a_stride, b.data, b_stride, beta, c, c_stride)) std::abort();
     return;
