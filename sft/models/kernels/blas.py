@@ -108,7 +108,7 @@ def _onednn() -> ctypes.CDLL | None:
     """None where its wheel is not installed: that is for Linux on x86."""
     packages = importlib.metadata.distributions(name="onednn-cpu-gomp")
     files = [Path(file.locate()) for package in packages for file in package.files or () if file.name == "libdnnl.so"]
-    return ctypes.CDLL(files[0]) if files and files[0].exists() and ctypes.util.find_library("gomp") else None
+    return ctypes.CDLL(str(files[0])) if files and files[0].exists() and ctypes.util.find_library("gomp") else None
 
 
 def _onednn_has(instructions: int) -> bool:
