@@ -16,6 +16,8 @@ LOOP_KEYS = {"learning_rate", "lr_schedule_type", "warmup_steps_fraction", "lear
 LOOP_KEYS |= {"wsd_decay_steps_fraction", "steps", "num_epoch", *OutputKeys.model_fields}
 LOOP_KEYS |= {"eval_interval", "target_eval_loss", "early_stopping_patience"}
 SEED_KEYS = {"data_shuffle_seed", "init_weights_seed"}
+# A resumed trial has decided these where a new one has `auto`. The steps' keys hold the outcome, in `ModelOptions`.
+OPTION_KEYS = {"cpu_matmul_dtype"}
 ADAPTER_KEYS = {"lora_rank", "lora_alpha", "lora_dropout", "use_rslora", "use_dora"}
 
 
@@ -44,22 +46,23 @@ def data_key(config: Config) -> dict[str, Any]:
     sections = (OptimizerKeys, BatchKeys, ShardingKeys)
     others = {name for section in sections for name in section.model_fields}
     others |= {"lora", "dpo", "distill_alpha", "distill_temperature", "init_weights_seed"}
-    return _values_without(config, LOOP_KEYS | others)
+    return _values_without(config, LOOP_KEYS | OPTION_KEYS | others)
 
 
 def frozen_weights_key(keys: ModelKeys) -> dict[str, Any]:
     others: dict[str, Any] = {"lora": ADAPTER_KEYS, "remat_policy": True, "attention": True}
+    others |= dict.fromkeys(OPTION_KEYS, True)
     if keys.weights == "pretrained":
         others["init_weights_seed"] = True
     return keys.model_dump(include=set(ModelKeys.model_fields), exclude=others)
 
 
 def train_step_key(config: Config) -> dict[str, Any]:
-    return _values_without(config, LOOP_KEYS | SEED_KEYS)
+    return _values_without(config, LOOP_KEYS | SEED_KEYS | OPTION_KEYS)
 
 
 def eval_step_key(config: Config) -> dict[str, Any]:
-    return _values_without(config, {*LOOP_KEYS, *SEED_KEYS, *OptimizerKeys.model_fields})
+    return _values_without(config, {*LOOP_KEYS, *SEED_KEYS, *OPTION_KEYS, *OptimizerKeys.model_fields})
 
 
 def _values_without(config: Config, names: Collection[str]) -> dict[str, Any]:
