@@ -39,6 +39,9 @@ SIDES = st.tuples(st.integers(1, 300), st.integers(1, 200), st.integers(1, 200))
 @example(sides=(1, 70, 50), share=1, transposed=False, dtype=jnp.float32)
 @example(sides=(90, 4500, 1100), share=0.3, transposed=False, dtype=jnp.bfloat16)
 @example(sides=(90, 4500, 33), share=0.9, transposed=True, dtype=jnp.bfloat16)
+@example(sides=(600, 2052, 600), share=1, transposed=True, dtype=jnp.bfloat16)
+@example(sides=(600, 700, 1099), share=0.6, transposed=True, dtype=jnp.bfloat16)
+@example(sides=(600, 700, 1100), share=1, transposed=False, dtype=jnp.float32)
 @example(sides=(7, 9, 11), share=0, transposed=True, dtype=jnp.float32)
 @given(
     sides=SIDES,

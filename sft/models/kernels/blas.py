@@ -63,8 +63,8 @@ def product(
     result = jax.ShapeDtypeStruct((needed.size, matrix.matrices.shape[1 if transposed else 2]), jnp.float32)
     totals, aliases = ([], {}) if total is None else ([_flat(total)], {4: 0})
     call = jax.ffi.ffi_call("sft_rows_times_matrix", result, vmap_method="sequential", input_output_aliases=aliases)
-    factors = _flat(x), matrix.matrices, jnp.int32(matrix.layer)
-    y = call(*factors, needed.ravel(), *totals, in_bfloat16=_rounds(), transposed=transposed)
+    factors = _factor(x), matrix.matrices, jnp.int32(matrix.layer)
+    y = call(*factors, needed.ravel(), *totals, transposed=transposed)
     return y.reshape(*x.shape[:-1], -1)
 
 
@@ -75,11 +75,16 @@ def summed_outer_products(
     result = jax.ShapeDtypeStruct((a.shape[-1], b.shape[-1]) if total is None else total.shape, jnp.float32)
     totals, aliases = ([], {}) if total is None else ([total], {3: 0})
     call = jax.ffi.ffi_call("sft_summed_outer_products", result, vmap_method="sequential", input_output_aliases=aliases)
-    return call(_flat(a), _flat(b), needed.ravel(), *totals, in_bfloat16=_rounds())
+    return call(_factor(a), _factor(b), needed.ravel(), *totals)
 
 
 def _rounds() -> bool:
     return native.may_round() and has_bfloat16()
+
+
+def _factor(x: Array) -> Array:
+    """XLA rounds an activation as it computes it, once for all of its products. The kernel rounds the weights."""
+    return jnp.astype(_flat(x), jnp.bfloat16) if _rounds() else _flat(x)
 
 
 def _flat(x: Array) -> Array:

@@ -20,6 +20,12 @@ constexpr int64_t kColumnsPerRow = 4, kLeastTileColumns = 48;
 // The library copies a value of either factor in the time of about this many multiplications.
 constexpr int64_t kPackingCost = 16;
 
+// As in decoding, and as in training.
+constexpr int64_t kFewRows = 64, kManyRows = 256;
+// Cores differ in speed, so the last tiles are cut into ever narrower ones. They are multiples of the library's panel,
+// and only a tile of this many multiplications is cut.
+constexpr int64_t kPanelColumns = 48, kLeastCutWork = 1 << 25;
+
 int64_t CeilDiv(int64_t a, int64_t b) { return (a + b - 1) / b; }
 
 // The rows of an array that a product takes: all up to the last needed one, or only the needed ones if those are few.
@@ -34,17 +40,20 @@ struct Rows {
   }
 
   // These rows of `array`. `copy` holds them if they are not its first ones.
-  const float* Of(ffi::Buffer<ffi::F32> array, std::vector<float>& copy) const {
-    const int64_t width = array.dimensions()[1];
-    copy.reserve(picked.size() * width);
-    for (int64_t row : picked) {
-      copy.insert(copy.end(), array.typed_data() + row * width, array.typed_data() + (row + 1) * width);
-    }
-    return picked.empty() ? array.typed_data() : copy.data();
+  Factor Of(ffi::AnyBuffer array, std::vector<char>& copy) const {
+    const int64_t width = array.dimensions()[1], bytes = width * ffi::ByteWidth(array.element_type());
+    const char* first = static_cast<const char*>(array.untyped_data());
+    copy.reserve(picked.size() * bytes);
+    for (int64_t row : picked) copy.insert(copy.end(), first + row * bytes, first + (row + 1) * bytes);
+    return {picked.empty() ? first : copy.data(), width, false, array.element_type() == ffi::BF16};
   }
 
   int64_t count;
   std::vector<int64_t> picked;
+};
+
+struct Tile {
+  int64_t row, rows, column, columns;
 };
 
 // c = a b + beta c, where a is m x k and b is k x n. beta is 0 or 1.
@@ -57,14 +66,14 @@ struct Product {
   // If there are any: the row of c for each row of the result.
   std::vector<int64_t> c_rows;
   // What a and b point to, if they are copies.
-  std::vector<float> a_copy, b_copy;
-  int64_t tile_rows, tile_columns;
+  std::vector<char> a_copy, b_copy;
+  std::vector<Tile> tiles;
 
-  // Chooses the tiles with which `threads` finish soonest, and returns their number.
-  int64_t ChooseTiles(int64_t threads) {
+  // Chooses the tiles with which `threads` finish soonest.
+  void ChooseTiles(int64_t threads) {
     const int64_t fewest = CeilDiv(n, std::clamp(kColumnsPerRow * m, kLeastTileColumns, kMostTileColumns));
     const int64_t copies = b.is_bfloat16 == in_bfloat16 ? 1 : 2;
-    int64_t least_cost = INT64_MAX;
+    int64_t least_cost = INT64_MAX, tile_rows = m, tile_columns = n;
     for (int64_t down = 1; down <= std::min(threads, CeilDiv(m, kPackingCost)); ++down) {
       for (int64_t across = fewest; across < fewest + threads; ++across) {
         const int64_t rows = CeilDiv(m, down), columns = CeilDiv(n, across);
@@ -73,26 +82,49 @@ struct Product {
         if (cost < least_cost) least_cost = cost, tile_rows = rows, tile_columns = columns;
       }
     }
-    return CeilDiv(m, tile_rows) * CeilDiv(n, tile_columns);
+    for (int64_t row = 0; row < m; row += tile_rows) {
+      for (int64_t column = 0; column < n; column += tile_columns) {
+        tiles.push_back({row, std::min(tile_rows, m - row), column, std::min(tile_columns, n - column)});
+      }
+    }
+    if (threads > 1 && !in_bfloat16) Taper(threads);  // In bfloat16, each further tile would repack the left factor.
+  }
+
+  // Moves a third of each of the last tiles to a new one, and then a third of those.
+  void Taper(int64_t threads) {
+    size_t next = tiles.size() - std::min<size_t>(threads, tiles.size());
+    for (int cut = 0; cut < 2; ++cut) {
+      for (const size_t end = tiles.size(); next < end; ++next) {
+        const Tile tile = tiles[next];
+        const int64_t moved = (tile.columns / 3 + kPanelColumns / 2) / kPanelColumns * kPanelColumns;
+        if (moved == 0 || tile.rows * tile.columns * k < kLeastCutWork) continue;
+        tiles[next].columns -= moved;
+        tiles.push_back({tile.row, tile.rows, tile.column + tile.columns - moved, moved});
+      }
+    }
   }
 
   void RunTile(int64_t tile) const {
     thread_local std::vector<float> left_copy, right_copy, result;
-    const int64_t across = CeilDiv(n, tile_columns), row = tile / across * tile_rows;
-    const int64_t column = tile % across * tile_columns;
-    const int64_t rows = std::min(tile_rows, m - row), columns = std::min(tile_columns, n - column);
+    const auto [row, rows, column, columns] = tiles[tile];
+    // oneDNN multiplies many rows faster by a plain matrix, and one that has to be widened is transposed on the way.
+    const bool transposes = b.is_transposed && b.is_bfloat16 && !in_bfloat16 && onednn.of_float32 &&
+                            rows >= kManyRows && columns % 4 == 0 && k % 4 == 0;
     // The library copies a transposed right factor slowly, so for few rows it is given the product's transpose.
-    const bool swaps = b.is_transposed && 1 < rows && 4 * rows <= k, is_in_place = c_rows.empty() && !swaps;
+    const bool swaps = b.is_transposed && !transposes && 1 < rows && 4 * rows <= k;
+    const bool is_in_place = c_rows.empty() && !swaps;
     if (!is_in_place) result.resize(std::max<size_t>(result.size(), rows * columns));
-    const int64_t step = b.is_bfloat16 || in_bfloat16 ? CeilDiv(k, CeilDiv(k, kMostTileDepth)) : k;
+    const int64_t step = b.is_bfloat16 || in_bfloat16 ? 4 * CeilDiv(k, 4 * CeilDiv(k, kMostTileDepth)) : k;
     for (int64_t done = 0; done < k; done += step) {
       const int64_t depth = std::min(step, k - done);
       const Factor left = a.Part(row, done, rows, depth, in_bfloat16, left_copy);
-      const Factor right = b.Part(done, column, depth, columns, in_bfloat16, right_copy);
+      const Factor right = transposes ? b.PlainPart(done, column, depth, columns, right_copy)
+                                      : b.Part(done, column, depth, columns, in_bfloat16, right_copy);
       const float kept = done ? 1 : is_in_place * beta;
-      if (is_in_place) Multiply(rows, columns, depth, left, right, kept, c + row * n + column, n);
-      else if (swaps) Multiply(columns, rows, depth, right.Transposed(), left.Transposed(), kept, result.data(), rows);
-      else Multiply(rows, columns, depth, left, right, kept, result.data(), columns);
+      const auto multiply = [&](auto... arguments) { Multiply(arguments..., /*is_thin=*/m <= kFewRows); };
+      if (is_in_place) multiply(rows, columns, depth, left, right, kept, c + row * n + column, n);
+      else if (swaps) multiply(columns, rows, depth, right.Transposed(), left.Transposed(), kept, result.data(), rows);
+      else multiply(rows, columns, depth, left, right, kept, result.data(), columns);
     }
     for (int64_t i = 0; i < rows && !is_in_place; ++i) {
       float* to = c + (c_rows.empty() ? row + i : c_rows[row + i]) * n + column;
@@ -103,14 +135,15 @@ struct Product {
   }
 };
 
-ffi::Future Run(ffi::ThreadPool& pool, Product product, bool in_bfloat16) {
+ffi::Future Run(ffi::ThreadPool& pool, Product product) {
   // A single row takes as long as reading the matrix.
-  product.in_bfloat16 = in_bfloat16 && product.m > 1;
+  product.in_bfloat16 = product.a.is_bfloat16 && product.m > 1;
   const int64_t work = product.m * product.n * product.k;
   if (work == 0) return RunJob(pool, 1, 0, 1, [](auto& job) { job.TakeItems([](int64_t) {}); });
   const int64_t most_threads = std::min(kMostThreads, CeilDiv(work, kLeastThreadWork));
   const int64_t threads = std::clamp<int64_t>(pool.num_threads(), 1, most_threads);
-  const int64_t tiles = product.ChooseTiles(threads);
+  product.ChooseTiles(threads);
+  const int64_t tiles = product.tiles.size();
   return RunJob(pool, threads, std::move(product), tiles, [](Job<Product>& job) {
     SingleThreaded while_working;
     job.TakeItems([&](int64_t tile) { job.problem.RunTile(tile); });
@@ -126,34 +159,35 @@ void PreferHugePages(void* data, size_t bytes) {
 #endif
 }
 
-using Input = ffi::Buffer<ffi::F32>;
+// In float32 or bfloat16. The first factor's type is the product's.
+using Input = ffi::AnyBuffer;
 using Output = ffi::ResultBuffer<ffi::F32>;
 using Needed = ffi::Buffer<ffi::PRED>;
 
 // y = x matrices[index], with that matrix transposed if asked. `before` is as in SummedOuterProducts.
-ffi::Future RowsTimesMatrix(ffi::ThreadPool pool, bool in_bfloat16, bool transposed, Input x, ffi::AnyBuffer matrices,
+ffi::Future RowsTimesMatrix(ffi::ThreadPool pool, bool transposed, Input x, Input matrices,
                             ffi::BufferR0<ffi::S32> index, Needed needed, ffi::RemainingArgs before, Output y) {
   PreferHugePages(y->untyped_data(), y->size_bytes());
   Rows rows(needed);
   Product p = {rows.count, y->dimensions()[1], x.dimensions()[1]};
   const size_t matrix_bytes = matrices.size_bytes() / matrices.dimensions()[0];
   const char* matrix = static_cast<const char*>(matrices.untyped_data()) + *index.typed_data() * matrix_bytes;
-  p.a = {rows.Of(x, p.a_copy), p.k, false};
-  p.b = {matrix, matrices.dimensions()[2], transposed, matrices.element_type() == ffi::BF16, /*dithers=*/true};
+  p.a = rows.Of(x, p.a_copy);
+  p.b = {matrix, matrices.dimensions()[2], transposed, matrices.element_type() == ffi::BF16};
   p.beta = before.size(), p.c = y->typed_data(), p.c_rows = std::move(rows.picked);
   if (before.empty()) std::fill(p.c + (p.c_rows.empty() ? p.m * p.n : 0), p.c + y->element_count(), 0.f);
-  return Run(pool, std::move(p), in_bfloat16);
+  return Run(pool, std::move(p));
 }
 
 // total = a' b. With a further argument, which is the same buffer as total, the product is added to that.
-ffi::Future SummedOuterProducts(ffi::ThreadPool pool, bool in_bfloat16, Input a, Input b, Needed needed,
-                                ffi::RemainingArgs before, Output total) {
+ffi::Future SummedOuterProducts(ffi::ThreadPool pool, Input a, Input b, Needed needed, ffi::RemainingArgs before,
+                                Output total) {
   const Rows rows(needed);
   Product p = {a.dimensions()[1], b.dimensions()[1], rows.count};
-  p.a = {rows.Of(a, p.a_copy), p.m, true}, p.b = {rows.Of(b, p.b_copy), p.n, false};
+  p.a = rows.Of(a, p.a_copy).Transposed(), p.b = rows.Of(b, p.b_copy);
   p.beta = before.size(), p.c = total->typed_data();
   if (rows.count == 0 && before.empty()) std::fill_n(p.c, total->element_count(), 0.f);
-  return Run(pool, std::move(p), in_bfloat16);
+  return Run(pool, std::move(p));
 }
 
 }  // namespace
@@ -162,11 +196,11 @@ extern "C" void sft_use_openblas(const OpenBlas* functions) { openblas = *functi
 extern "C" void sft_use_onednn(const OneDnn* functions) { onednn = *functions; }
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(sft_rows_times_matrix, RowsTimesMatrix,
-                              ffi::Ffi::Bind().Ctx<ffi::ThreadPool>().Attr<bool>("in_bfloat16")
-                                  .Attr<bool>("transposed").Arg<Input>().Arg<ffi::AnyBuffer>()
-                                  .Arg<ffi::BufferR0<ffi::S32>>().Arg<Needed>().RemainingArgs().Ret<Input>());
+                              ffi::Ffi::Bind().Ctx<ffi::ThreadPool>().Attr<bool>("transposed").Arg<Input>()
+                                  .Arg<Input>().Arg<ffi::BufferR0<ffi::S32>>().Arg<Needed>().RemainingArgs()
+                                  .Ret<ffi::Buffer<ffi::F32>>());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(sft_summed_outer_products, SummedOuterProducts,
-                              ffi::Ffi::Bind().Ctx<ffi::ThreadPool>().Attr<bool>("in_bfloat16").Arg<Input>()
-                                  .Arg<Input>().Arg<Needed>().RemainingArgs().Ret<Input>());
+                              ffi::Ffi::Bind().Ctx<ffi::ThreadPool>().Arg<Input>().Arg<Input>().Arg<Needed>()
+                                  .RemainingArgs().Ret<ffi::Buffer<ffi::F32>>());
 
 }  // namespace sft

@@ -8,6 +8,8 @@
 #include <mutex>
 #include <vector>
 
+#include "transpose.h"
+
 namespace sft {
 namespace {
 
@@ -68,18 +70,31 @@ SFT_WIDEST_VECTORS void Widen(const void* from, void* to, int64_t count) {
   }
 }
 
-// To the nearest bfloat16, or the even one of two. With `dithers`, each value has a threshold of its own, which follows
-// from its place in its matrix: `from` is at `place`.
-SFT_WIDEST_VECTORS void Narrow(const void* from, void* to, int64_t count, bool dithers, uint32_t place) {
+// Rounds weights to bfloat16 with dither. Published weights are bfloat16 values, so rounding to the nearest would hide
+// all of training's first updates. Dithered, a share of them rounds away, and a product shows the updates on average.
+// Each value's threshold follows from its place in its matrix: `from` is at `place`.
+SFT_WIDEST_VECTORS void Narrow(const void* from, void* to, int64_t count, uint32_t place) {
   constexpr uint32_t kGoldenRatio = 0x9e3779b9;  // Its multiples spread evenly.
   uint32_t threshold = place * kGoldenRatio;
   for (int64_t i = 0; i < count; ++i, threshold += kGoldenRatio) {
     uint32_t bits;
     std::memcpy(&bits, static_cast<const char*>(from) + 4 * i, 4);
-    const uint32_t rounded = bits + (dithers ? threshold >> 16 : 0x7fff + (bits >> 16 & 1));
+    const uint32_t rounded = bits + (threshold >> 16);
     const bool is_nan = (bits & 0x7fffffff) > 0x7f800000;  // Its bits could carry over into a zero's.
     const uint16_t half = (is_nan ? 0x7fc00000 : rounded) >> 16;
     std::memcpy(static_cast<char*>(to) + 2 * i, &half, 2);
+  }
+}
+
+// [rows, columns] of bfloat16 with rows `stride` apart, to a dense [columns, rows]. Both sizes are multiples of 4.
+void WidenTransposed(const uint16_t* from, int64_t rows, int64_t columns, int64_t stride, float* to) {
+  constexpr int64_t kLine = 16;  // So many rows fill a cache line of the result.
+  for (int64_t first = 0; first < rows; first += kLine) {
+    for (int64_t j = 0; j < columns; j += 4) {
+      for (int64_t i = first; i < std::min(first + kLine, rows); i += 4) {
+        TransposeFour(from + i * stride + j, stride, to + j * rows + i, rows);
+      }
+    }
   }
 }
 
@@ -88,11 +103,8 @@ struct Factor {
   const void* data;
   int64_t stride;
   bool is_transposed, is_bfloat16 = false;
-  // Published weights are bfloat16 values, so rounding to the nearest would hide all of training's first updates.
-  // Dithered, a share of them rounds away, and a product shows the updates on average.
-  bool dithers = false;
 
-  Factor Transposed() const { return {data, stride, !is_transposed, is_bfloat16, dithers}; }
+  Factor Transposed() const { return {data, stride, !is_transposed, is_bfloat16}; }
 
   // The part of `rows` x `columns` from (row, column) on. `copy` holds it if it had to be converted.
   Factor Part(int64_t row, int64_t column, int64_t rows, int64_t columns, bool in_bfloat16,
@@ -105,23 +117,30 @@ struct Factor {
     char* converted = reinterpret_cast<char*>(copy.data());
     for (int64_t i = 0; i < rows; ++i) {
       const char* from = first + i * stride * size;
-      if (in_bfloat16) Narrow(from, converted + i * columns * new_size, columns, dithers, (row + i) * stride + column);
+      if (in_bfloat16) Narrow(from, converted + i * columns * new_size, columns, (row + i) * stride + column);
       else Widen(from, converted + i * columns * new_size, columns);
     }
     return {converted, columns, is_transposed, in_bfloat16};
   }
+
+  // Such a part of a transposed bfloat16 factor, as a plain float32 matrix in `copy`. Its sizes are multiples of 4.
+  Factor PlainPart(int64_t row, int64_t column, int64_t rows, int64_t columns, std::vector<float>& copy) const {
+    copy.resize(std::max<size_t>(copy.size(), rows * columns));
+    WidenTransposed(static_cast<const uint16_t*>(data) + column * stride + row, columns, rows, stride, copy.data());
+    return {copy.data(), columns, false};
+  }
 };
 
-// c = a b + beta c, for factors of one type. Only oneDNN takes bfloat16.
-void Multiply(int m, int n, int k, const Factor& a, const Factor& b, float beta, float* c, int c_stride) {
+// c = a b + beta c, for factors of one type. Only oneDNN takes bfloat16, and it takes up to twice as long
+// over a thin product.
+void Multiply(int m, int n, int k, const Factor& a, const Factor& b, float beta, float* c, int c_stride, bool is_thin) {
   const float one = 1;
   const int a_stride = a.stride, b_stride = b.stride, contiguous = 1;
   const char *a_form = a.is_transposed ? "T" : "N", *b_form = b.is_transposed ? "T" : "N";
   if (m == 1 && !a.is_transposed && b.is_transposed && !a.is_bfloat16) {
     return openblas.sgemv("T", &k, &n, &one, b.data, &b_stride, a.data, &contiguous, &beta, c, &contiguous);
   }
-  constexpr int kFewRows = 64;  // As in decoding. oneDNN takes up to twice as long over them.
-  if (a.is_bfloat16 || (onednn.of_float32 && std::min(m, n) > kFewRows)) {
+  if (a.is_bfloat16 || (onednn.of_float32 && !is_thin)) {
     OneDnn::Gemm* gemm = a.is_bfloat16 ? onednn.of_bfloat16 : onednn.of_float32;
     // It fails only for want of memory, at which OpenBLAS ends the process too.
     if (gemm(*a_form, *b_form, m, n, k, one, a.data, a_stride, b.data, b_stride, beta, c, c_stride)) std::abort();

@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "threads.h"
+#include "transpose.h"
 
 #if defined(__x86_64__) && (__GNUC__ >= 11 || __clang_major__ >= 19)
 #define COMPILES_BFLOAT16

@@ -46,21 +46,8 @@ TARGET inline Floats Tanh(Floats x) {
 
 // `from` is dense, and both of its sizes are multiples of 4.
 TARGET inline void Transpose(const float* from, int rows, int columns, float* to) {
-  typedef float Four __attribute__((vector_size(16)));
   for (int i = 0; i < rows; i += 4) {
-    for (int j = 0; j < columns; j += 4) {
-      const float* corner = from + i * columns + j;
-      Four a = Load<Four>(corner), b = Load<Four>(corner + columns);
-      Four c = Load<Four>(corner + 2 * columns), d = Load<Four>(corner + 3 * columns);
-      Four ab[] = {{a[0], b[0], a[1], b[1]}, {a[2], b[2], a[3], b[3]}};
-      Four cd[] = {{c[0], d[0], c[1], d[1]}, {c[2], d[2], c[3], d[3]}};
-      for (int half = 0; half < 2; ++half) {
-        Four even = {ab[half][0], ab[half][1], cd[half][0], cd[half][1]};
-        Four odd = {ab[half][2], ab[half][3], cd[half][2], cd[half][3]};
-        std::memcpy(to + (j + 2 * half) * rows + i, &even, sizeof even);
-        std::memcpy(to + (j + 2 * half + 1) * rows + i, &odd, sizeof odd);
-      }
-    }
+    for (int j = 0; j < columns; j += 4) TransposeFour(from + i * columns + j, columns, to + j * rows + i, rows);
   }
 }
 
