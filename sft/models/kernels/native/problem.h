@@ -3,7 +3,9 @@
 
 #include <algorithm>
 #include <climits>
+#include <cmath>
 #include <cstdint>
+#include <numeric>
 #include <vector>
 
 namespace sft {
@@ -44,6 +46,12 @@ struct Bounds {
     return real == kTileQueries && key.order <= low.order && high.order < key.subtree_end &&
            key.segment == low.segment && key.segment == high.segment && int64_t{high.position} - key.position < window;
   }
+
+  // The same for each key of a whole chunk, as in a shared prefix.
+  bool AllSeeAll(const Bounds& keys, int32_t window) const {
+    const Token hardest = {keys.high.order, keys.low.position, keys.low.segment, keys.low.subtree_end};
+    return keys.real == kChunkKeys && keys.low.segment == keys.high.segment && AllSee(hardest, window);
+  }
 };
 
 // Keys and values are [batch, heads, length, size], and other arrays of heads [batch, length, heads, size]. Both sizes
@@ -71,6 +79,12 @@ struct Problem {
   int64_t tiles() const { return (q_length * group() + kTileQueries - 1) / kTileQueries; }
   int64_t blocks() const { return (kv_length + kChunkKeys - 1) / kChunkKeys; }
 
+  // Each part has tiles from all over the row, and fewer than the part before it, so that threads finish together.
+  int64_t PartOf(int64_t tile) const {
+    const double spread = std::fmod(tile * 0.6180339887, 1);  // Multiples of the golden ratio cover [0, 1) evenly.
+    return parts - 1 - static_cast<int64_t>(parts * std::sqrt(spread));
+  }
+
   void FindKeyBlocks() {
     for (int64_t row = 0; row < batch; ++row) {
       for (int64_t start = 0; start < kv_length; start += kChunkKeys) {
@@ -87,7 +101,13 @@ struct Problem {
     for (int64_t block = 0; block < blocks(); ++block) {
       const Bounds& bounds = key_blocks[row * blocks() + block];
       if (!tile.MaySee(bounds.low, bounds.high, window)) continue;
-      for (int64_t index = block * kChunkKeys; index < std::min(kv_length, (block + 1) * kChunkKeys); ++index) {
+      const int64_t first = block * kChunkKeys, end = std::min(kv_length, first + kChunkKeys);
+      if (unmasked == static_cast<int64_t>(visible.size()) && tile.AllSeeAll(bounds, window)) {
+        visible.resize(unmasked += kChunkKeys);
+        std::iota(visible.end() - kChunkKeys, visible.end(), first);
+        continue;
+      }
+      for (int64_t index = first; index < end; ++index) {
         const Token& key = keys[row * kv_length + index];
         if (key.segment == 0 || !tile.MaySee(key, key, window)) continue;
         visible.push_back(index);

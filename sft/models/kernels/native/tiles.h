@@ -44,13 +44,16 @@ class Worker {
     }
   }
 
-  // An item is a part of a KV head: every `parts`-th tile, with sums of its own for the keys and the values.
+  // An item is a part of a KV head's tiles, with sums of its own for the keys and the values. Large parts come first.
   TARGET void Backward(int64_t item) {
-    float *d_k = p_.d_k + item * p_.kv_length * key_size_, *d_v = p_.d_v + item * p_.kv_length * value_size_;
+    const int64_t row_and_head = item % (p_.batch * p_.kv_heads), part = item / (p_.batch * p_.kv_heads);
+    const int64_t first_key = (row_and_head * p_.parts + part) * p_.kv_length;
+    float *d_k = p_.d_k + first_key * key_size_, *d_v = p_.d_v + first_key * value_size_;
     std::fill_n(d_k, p_.kv_length * key_size_, 0.0f);
     std::fill_n(d_v, p_.kv_length * value_size_, 0.0f);
-    for (int64_t tile = item % p_.parts; tile < p_.tiles(); tile += p_.parts) {
-      BeginTile(item / p_.parts, tile);
+    for (int64_t tile = 0; tile < p_.tiles(); ++tile) {
+      if (p_.PartOf(tile) != part) continue;
+      BeginTile(row_and_head, tile);
       PrefetchTile(p_.y, value_size_), PrefetchTile(p_.d_q, key_size_);
       ReadTile(p_.d_y, 1, value_size_, d_y_, d_y_t_);
       std::fill_n(d_q_t_, kTileQueries * key_size_, 0.0f);
