@@ -31,7 +31,7 @@ class Limits(NamedTuple):
 
 
 # A CPU pays for every idle slot and padding token, and shares its memory. An accelerator pays for compiling.
-ON_CPU = Limits(0.125, 1, 64, 64, 128, 256, 16, 16)
+ON_CPU = Limits(0.125, 1, 128, 64, 128, 512, 16, 16)
 ON_ACCELERATOR = Limits(0.4, 16, 256, 512, 1024, 2048, 128, 16)
 # Of the free memory, for a prefill step's attention scores.
 SCORES_SHARE = 0.2

@@ -136,15 +136,17 @@ class ScannedGroup(nnx.Module):
         tokens = x.shape[0] * x.shape[1] / ways(RESIDUAL_AXES[:2])
         tiles = tile_count(tokens) if remat_policy in TILING_POLICIES and not cache_positions else 1
 
-        def with_positions(cache_states: list[Any]) -> list[CachedState]:
-            return list(map(CachedState, cache_states, cache_positions))
-
         # Defined anew in each call: a reused function would keep the axis rules that it was first traced under.
-        def run_layer(x: Array, layer: Layer, context: Any, layer_inputs: LayerInputs, stored: Any) -> Any:
-            source = layer.spec.mixer.reuses_kv_from
-            cached = shared_kv[source] if source else with_positions(layer_inputs.cache_states)
+        def run_layer(
+            x: Array, layer: Layer, context: Any, layer_inputs: LayerInputs, stacks: Any, repeat: Array
+        ) -> Any:
+            (matrices, cache_states), source = stacks, layer.spec.mixer.reuses_kv_from
+            in_stacks = [(states, repeat) for states in cache_states]
+            own = list(map(CachedState, layer_inputs.cache_states, cache_positions, in_stacks))
+            cached = shared_kv[source] if source else own
             cast = cast_matrices(layer, x.dtype, layer_inputs.dropout_key)
             if is_one_cpu():
+                stored = {path: blas.Stored(stack, repeat) for path, stack in matrices.items()}
                 _add_hints(cast, stored, token_positions.segment != 0, layer_inputs.needed)
             x, cache_update = cast.mix(checkpoint_name(x, INPUT_NAME), context, cached)
             by_token = x, token_positions.examples_per_token(), layer_inputs.embedding
@@ -157,13 +159,13 @@ class ScannedGroup(nnx.Module):
         if policy := REMAT_POLICIES[remat_policy]:
             run_layer = jax.checkpoint(run_layer, policy=policy, prevent_cse=self.spec.repeats == 1)
 
-        kernels = list(map(stacked_kernels, self.layers))
+        # What a CPU's kernels read in place: the matrices and the caches of all repeats.
+        whole = [(stacked_kernels(layer), own.cache_states) for layer, own in zip(self.layers, inputs, strict=True)]
 
         def run_pattern(x: Array, sliced: Any) -> Any:
             (repeat, layers), outputs = sliced, []
-            for (layer, layer_inputs), context, stacks in zip(layers, contexts, kernels, strict=True):
-                stored = {path: blas.Stored(matrices, repeat) for path, matrices in stacks.items()}
-                x, cache_update, load = run_layer(x, layer, context, layer_inputs, stored)
+            for (layer, layer_inputs), context, stacks in zip(layers, contexts, whole, strict=True):
+                x, cache_update, load = run_layer(x, layer, context, layer_inputs, stacks, repeat)
                 outputs.append((cache_update, load))
             return x, outputs
 
@@ -173,7 +175,8 @@ class ScannedGroup(nnx.Module):
             if layer.mixer.shares_kv_as:
                 # A layer that shares its KV has a unique spec, so it is alone in its group: drop the layers axis.
                 cache_states, new_kv = jax.tree.map(lambda x: x[0], (layer_inputs.cache_states, cache_update))
-                shared_kv[layer.mixer.shares_kv_as] = SharedKV(with_positions(cache_states), new_kv)
+                cached = list(map(CachedState, cache_states, cache_positions))
+                shared_kv[layer.mixer.shares_kv_as] = SharedKV(cached, new_kv)
         return x, outputs
 
 

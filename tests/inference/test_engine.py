@@ -8,6 +8,7 @@ import torch
 from sft.inference import batch, engine, sizes
 from sft.inference.engine import Engine, Request
 from sft.inference.sampling import Sampling
+from sft.models.kernels.native.attention import TILE
 from tests import reference, tiny
 
 STOPS = set(range(0, tiny.VOCAB_SIZE, 9))
@@ -26,9 +27,10 @@ def models(tmp_path, monkeypatch, use_devices):
     monkeypatch.setattr(engine, "LEAST_PREFIX", 4)
     monkeypatch.setattr(batch, "LEAST_COPY", 4)
 
-    def load(family, devices=1, compiles_ahead=False, **keys):
+    def load(family, devices=1, compiles_ahead=False, shape=(), **keys):
         use_devices(devices)
-        folder = tiny.save_model(family, tmp_path, tie_word_embeddings=False)  # Tied, a random model repeats one token.
+        # Tied, a random model repeats one token.
+        folder = tiny.save_model(family, tmp_path, tie_word_embeddings=False, **dict(shape))
         model, spec = tiny.load({"model": folder} | keys)
         return Engine.for_run(spec, model, STOPS, compiles_ahead), reference.load(folder)
 
@@ -67,6 +69,11 @@ def check_a_list_and_a_chat(ours, theirs):
 @pytest.mark.parametrize("family", tiny.in_ci(tiny.FAMILIES, "gemma2", "qwen3_5_text"))
 def test_many_prompts_and_then_a_chat_get_the_greedy_replies(models, family):
     check_a_list_and_a_chat(*models(family))
+
+
+@pytest.mark.parametrize("attention", ["autoselected", "dot_product"])
+def test_heads_that_the_native_kernel_reads_in_place_get_the_greedy_replies(models, attention):
+    check_a_list_and_a_chat(*models("gemma2", shape={"head_dim": TILE}, attention=attention))
 
 
 MESHES = {

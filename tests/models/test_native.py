@@ -3,6 +3,7 @@
 import shutil
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
@@ -11,8 +12,11 @@ from hypothesis import strategies as st
 
 from sft.models.kernels import native
 from sft.models.kernels.attention import Kernel
+from sft.models.kernels.cached import cached_attention
 from sft.models.kernels.mask import TokenPositions
+from sft.models.kernels.native.attention import native_cached_attention
 from sft.models.kernels.native.softmax import softmax_in_place
+from sft.models.mixers.mixer import CachedState
 from sft.models.spec import AttentionSpec, RopeSpec
 
 pytestmark = pytest.mark.skipif(not shutil.which("c++"), reason="the kernel is built only where there is a compiler")
@@ -73,6 +77,38 @@ def test_values_and_gradients_are_those_of_plain_jax(shape, is_trie, window, cap
             np.testing.assert_allclose(a, b, rtol=0, atol=tolerance * max(1, np.abs(b).max()))
 
 
+@settings(max_examples=4)
+@example(shape=(5, 1, 2, 3, 64, 32), prefix=150, window=None, cap=None, dtype=jnp.float32)
+@example(shape=(2, 40, 1, 1, 32, 32), prefix=200, window=100, cap=2.0, dtype=jnp.float32)
+@given(
+    shape=st.tuples(*(st.integers(1, most) for most in (4, 40, 2, 3, 70, 70))),
+    prefix=st.integers(0, 200),
+    window=st.none() | st.integers(1, 80),
+    cap=st.sampled_from([None, 2.0]),
+    dtype=st.sampled_from([jnp.float32, jnp.bfloat16]),
+)
+def test_attention_over_a_shared_prefix_and_a_cache_is_that_of_plain_jax(shape, prefix, window, cap, dtype):
+    (batch, length, kv_heads, group, *sizes), rng = shape, np.random.default_rng(shape)
+    heads, cached = kv_heads * group, rng.integers(0, 80, (batch, 1))
+    spec = AttentionSpec(heads, kv_heads, sizes[0], sizes[0] ** -0.5, RopeSpec(1e4), window, cap)
+
+    def part(rows, capacity, start, used):
+        """The second of three layers."""
+        position = np.broadcast_to(start + np.arange(capacity), (rows, capacity))
+        stacks = [rng.standard_normal((3, rows, kv_heads, capacity, size)).astype(dtype) for size in sizes]
+        positions = TokenPositions(position, position, np.int32(position < start + used))
+        return CachedState([x[1] for x in stacks], positions, (stacks, 1))
+
+    new = part(batch, length, prefix + cached, rng.integers(1, length + 1, (batch, 1)))
+    parts, positions = [part(1, 200, 0, prefix), part(batch, 80, prefix, cached), new], new.token_positions
+    q = rng.standard_normal((batch, length, heads, sizes[0]), np.float32)
+    sinks, is_real = rng.standard_normal(heads, np.float32) if window else None, positions.segment != 0
+    found = jax.jit(native_cached_attention, static_argnums=3)(q, positions, parts, spec, sinks)
+    expected = jax.jit(cached_attention, static_argnums=(3, 5))(q, positions, parts, spec, sinks, "cpu")
+    np.testing.assert_allclose(found[is_real], expected[is_real], rtol=0, atol=2e-5)
+    assert np.isfinite(found).all()
+
+
 @pytest.mark.parametrize(("cap", "precision"), [(None, "highest"), (2.0, "highest"), (None, "bfloat16")])
 def test_a_nan_reaches_the_queries_that_see_it(cap, precision):
     order, (q, k, v) = np.arange(70, dtype=np.int32)[None], np.ones((3, 1, 70, 1, 8), np.float32)
@@ -94,7 +130,7 @@ def test_the_softmax_is_optaxs(vocab, cap, spread):
     targets[0], is_used = logits[0].argmax(), weights != 0
 
     def loss(logits):
-        capped = jax.numpy.tanh(logits / cap) * cap if cap else logits
+        capped = jnp.tanh(logits / cap) * cap if cap else logits
         losses = optax.softmax_cross_entropy_with_integer_labels(capped, targets)
         return (weights * losses).sum(), (losses, capped)
 

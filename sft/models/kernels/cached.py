@@ -27,8 +27,8 @@ def cached_attention(
 ) -> ByHead:
     """One softmax over all `parts`, without concatenating them.
 
-    Each part is `((keys, values), token_positions)`, with arrays of [batch, kv_heads, length, size]. A part with a
-    batch size of one is shared by all sequences. The last part is the new tokens, which are not split among devices.
+    Each part is a `CachedState` of keys and values, which are [batch, kv_heads, length, size]. A part with a batch
+    size of one is shared by all sequences. The last part is the new tokens, which are not split among devices.
     """
     batch, length, heads, _ = q.shape
     grouped = q.swapaxes(1, 2).reshape(batch, spec.kv_heads, -1, q.shape[-1])
@@ -42,7 +42,7 @@ def cached_attention(
         return jnp.einsum(f"{inputs.format(batch_axis)}->{output}", left, right, preferred_element_type=jnp.float32)
 
     scores = []
-    for number, ((k, _), kv_positions) in enumerate(parts, 1):
+    for number, ((k, _), kv_positions, _) in enumerate(parts, 1):
         mask = attention_mask(q_positions, kv_positions.map(lambda x: x[:, None, None]), spec.window)
         logits = soft_cap(product(grouped, k, "bhqd,{}hkd", "bhqk") * spec.query_scale, spec.soft_cap)
         tokens = TOKENS if number < len(parts) else None
@@ -51,6 +51,6 @@ def cached_attention(
         scores.append(jnp.repeat(sinks, length).reshape(1, spec.kv_heads, -1, 1))
     max_score = jax.tree.reduce(jnp.maximum, [x.max(axis=-1, keepdims=True) for x in scores])
     weights = [jnp.exp(x - max_score) for x in scores]
-    y = sum(product(weight, v, "bhqk,{}hkd", "bhqd") for weight, ((_, v), _) in zip(weights, parts, strict=False))
+    y = sum(product(weight, v, "bhqk,{}hkd", "bhqd") for weight, ((_, v), *_) in zip(weights, parts, strict=False))
     y = constrain(jnp.asarray(y), BATCH, HEADS, None, None) / sum(x.sum(axis=-1, keepdims=True) for x in weights)
     return y.reshape(batch, heads, length, -1).swapaxes(1, 2).astype(q.dtype)

@@ -14,6 +14,8 @@ from sft.models.basic import Linear, RMSNorm, normalize, parameter
 from sft.models.kernels.attention import Kernel
 from sft.models.kernels.cached import CACHE_AXES, cached_attention
 from sft.models.kernels.mask import ByHead, TokenPositions
+from sft.models.kernels.matmul import is_one_cpu
+from sft.models.kernels.native.attention import native_cached_attention
 from sft.models.kernels.tiled import tile_size
 from sft.models.mixers.mixer import CachedState, Mixer
 from sft.models.spec import AttentionSpec, LongRopeScaling, NormSpec
@@ -183,6 +185,8 @@ def attend(
     """
     if cached:
         parts = [*cached, CachedState((k.swapaxes(1, 2), v.swapaxes(1, 2)), token_positions)]
+        if kernel.name(q.shape[1]) == "native" and is_one_cpu():
+            return native_cached_attention(q, token_positions, parts, spec, sinks).reshape(*q.shape[:2], -1)
         return cached_attention(q, token_positions, parts, spec, sinks, kernel.platform).reshape(*q.shape[:2], -1)
     if k.shape[2] % ways("activation_heads"):
         # The KV heads do not divide among the devices, so give each query head its own copy.

@@ -107,7 +107,7 @@ class DeltaNet(nnx.Module):
     def _cached_states(self, cached: list[CachedState], x: Array) -> Any:
         """Each sequence's convolution state and recurrent state, from the newest cache that holds any of its tokens."""
         states = self.spec.empty_cache(len(x), 0, x.dtype)
-        for state, token_positions in cached:
+        for state, token_positions, _ in cached:
             is_used = token_positions.segment[:, 0] != 0
             states = [
                 jnp.where(is_used.reshape(-1, *[1] * (a.ndim - 1)), a, b) for a, b in zip(state, states, strict=True)

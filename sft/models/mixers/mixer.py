@@ -21,6 +21,8 @@ class CachedState(NamedTuple):
 
     state: Any
     token_positions: TokenPositions
+    stored: tuple[Any, Any] | None = None
+    """The states of all of the scan's layers, and this one's index. A CPU's kernel reads it there, without a copy."""
 
 
 class Mixer(abc.ABC):

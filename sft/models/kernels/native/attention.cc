@@ -20,8 +20,8 @@ Problem Read(Input q, Input k, Input v, Tokens queries, Tokens keys, float scale
              bool in_bfloat16) {
   Problem p = {};
   p.batch = q.dimensions()[0], p.q_length = q.dimensions()[1], p.heads = q.dimensions()[2];
-  p.kv_heads = k.dimensions()[1], p.kv_length = k.dimensions()[2];
-  p.key_size = k.dimensions()[3], p.value_size = v.dimensions()[3];
+  p.kv_heads = k.dimensions()[k.dimensions().size() - 3], p.kv_length = keys.dimensions()[1];
+  p.key_size = k.dimensions().back(), p.value_size = v.dimensions().back();
   p.scale = scale, p.soft_cap = soft_cap, p.window = window, p.in_bfloat16 = in_bfloat16;
   p.q = q.typed_data(), p.k = k.typed_data(), p.v = v.typed_data();
   p.queries = reinterpret_cast<const Token*>(queries.typed_data());
@@ -29,10 +29,13 @@ Problem Read(Input q, Input k, Input v, Tokens queries, Tokens keys, float scale
   return p;
 }
 
+// The keys and values may be a stack of those of several layers, as in a KV cache.
 ffi::Future Forward(ffi::ThreadPool pool, float scale, float soft_cap, int32_t window, int32_t most_lanes,
-                    bool in_bfloat16, Input q, Input k, Input v, Tokens queries, Tokens keys, Output y,
-                    Output logsumexp) {
+                    bool in_bfloat16, Input q, Input k, Input v, Tokens queries, Tokens keys,
+                    ffi::BufferR0<ffi::S32> layer, Output y, Output logsumexp) {
   Problem p = Read(q, k, v, queries, keys, scale, soft_cap, window, in_bfloat16);
+  const int64_t earlier_keys = *layer.typed_data() * p.batch * p.kv_heads * p.kv_length;
+  p.k += earlier_keys * p.key_size, p.v += earlier_keys * p.value_size;
   p.y = y->typed_data(), p.logsumexp = logsumexp->typed_data();
   return Run(pool, p, p.batch * p.kv_heads * p.tiles(), most_lanes);
 }
@@ -67,7 +70,8 @@ auto Common() {
 
 using sft::Input;
 
-XLA_FFI_DEFINE_HANDLER_SYMBOL(sft_attention_forward, sft::Forward, sft::Common().Ret<Input>().Ret<Input>());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(sft_attention_forward, sft::Forward,
+                              sft::Common().Arg<sft::ffi::BufferR0<sft::ffi::S32>>().Ret<Input>().Ret<Input>());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(
     sft_attention_backward, sft::Backward,
     sft::Common().Arg<Input>().Arg<Input>().Arg<Input>().Ret<Input>().Ret<Input>().Ret<Input>());

@@ -3,6 +3,7 @@
 import functools
 import math
 import os
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -33,13 +34,38 @@ def native_attention(
     sinks: Any = None,
 ) -> ByHead:
     """Attention on one device's shard of the arrays, which are float32."""
-
-    def padded(x: Array) -> Array:
-        return jnp.pad(x, [(0, 0), (0, 0), (0, 0), (0, -x.shape[-1] % TILE)])
-
-    by_head = (padded(x).swapaxes(1, 2) for x in (k, v))
-    y: Any = _attend(padded(q), *by_head, sinks, _stacked(q_positions), _stacked(kv_positions), spec)
+    by_head = (_padded(x).swapaxes(1, 2) for x in (k, v))
+    y: Any = _attend(_padded(q), *by_head, sinks, _stacked(q_positions), _stacked(kv_positions), spec)
     return y[..., : v.shape[-1]]
+
+
+def native_cached_attention(
+    q: ByHead, q_positions: TokenPositions, parts: Sequence[Any], spec: AttentionSpec, sinks: Array | None
+) -> ByHead:
+    """As `cached_attention`, on one CPU. The parts' outputs are weighted by their shares of the softmax."""
+    outputs, totals = [], []
+    for part in parts:
+        (k, v), layer = part.state, 0
+        # The sequences that share a part are one row of queries to it.
+        by_row = functools.partial(_in_rows, len(k))
+        if part.stored and all(x.dtype == jnp.float32 and x.shape[-1] % TILE == 0 for x in part.state):
+            (k, v), layer = part.stored
+        arrays = (_padded(x.astype(jnp.float32)) for x in (by_row(q), k, v))
+        tokens = by_row(_stacked(q_positions)), _stacked(part.token_positions)
+        y, logsumexp = _run_forward(*arrays, *tokens, jnp.int32(layer), spec=spec)
+        outputs.append(_in_rows(len(q), y)[..., : part.state[1].shape[-1]])
+        totals.append(_in_rows(len(q), logsumexp))
+    total = functools.reduce(jnp.logaddexp, totals if sinks is None else [*totals, sinks])
+    shares = (y * jnp.exp(logsumexp - total)[..., None] for y, logsumexp in zip(outputs, totals, strict=True))
+    return functools.reduce(jnp.add, shares).astype(q.dtype)
+
+
+def _in_rows(rows: int, x: Array) -> Array:
+    return x.reshape(rows, -1, *x.shape[2:])
+
+
+def _padded(x: Array) -> Array:
+    return jnp.pad(x, [(0, 0)] * (x.ndim - 1) + [(0, -x.shape[-1] % TILE)])
 
 
 def _stacked(positions: TokenPositions) -> Array:
@@ -60,13 +86,19 @@ def _call(name: str, shapes: list[tuple[int, ...]], spec: AttentionSpec, *arrays
     )
 
 
+def _run_forward(*arrays: Array, spec: AttentionSpec) -> Any:
+    """The keys and values may be stacked over layers. The last array is the index of the one to read."""
+    q, _, v, *_ = arrays
+    return _call("sft_attention_forward", [(*q.shape[:3], v.shape[-1]), q.shape[:3]], spec, *arrays)
+
+
 @functools.partial(jax.custom_vjp, nondiff_argnums=(6,))
 def _attend(*arguments: Any) -> Array:
     return _forward(*arguments)[0]
 
 
 def _forward(q: Array, k: Array, v: Array, sinks: Any, queries: Array, keys: Array, spec: AttentionSpec) -> Any:
-    outputs = _call("sft_attention_forward", [(*q.shape[:3], v.shape[3]), q.shape[:3]], spec, q, k, v, queries, keys)
+    outputs = _run_forward(q, k, v, queries, keys, jnp.int32(0), spec=spec)
     outputs = outputs if sinks is None else add_sinks(*outputs, sinks=sinks)
     y, logsumexp = (checkpoint_name(x, SAVED_NAME) for x in outputs)
     return y, (q, k, v, sinks, queries, keys, y, logsumexp)
