@@ -16,6 +16,7 @@ import time
 from collections import defaultdict
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 import huggingface_hub
 
@@ -37,10 +38,18 @@ class Result:
     flops_per_token: float = 0.0
 
 
-def measure_matmul_rate(dtype: str) -> float:
-    """FLOP/s of the fastest library's large products. It runs apart, so that no library's threads stay around."""
+class Rate(NamedTuple):
+    """FLOP/s of the fastest library's large products."""
+
+    best: float
+    sustained: float
+
+
+def measure_matmul_rate(dtype: str) -> Rate:
+    """It runs apart, so that no library's threads stay around."""
     command = [sys.executable, "-m", "scripts.peers.matmul", dtype]
-    return float(subprocess.check_output(command, cwd=ROOT, env=os.environ | {"JAX_PLATFORMS": "cpu"}))
+    output = subprocess.check_output(command, cwd=ROOT, env=os.environ | {"JAX_PLATFORMS": "cpu"})
+    return Rate(*map(float, output.split()))
 
 
 def watch(command: list[str], cache: Path) -> tuple[list[float], list[int], float, str]:
@@ -91,17 +100,17 @@ def run(trainer: str, method: str, shape: tuple[int, int], options: argparse.Nam
     return Result(ends[0], peak, token_rate, example_rate, flops_per_token)
 
 
-def take_turns(method: str, options: argparse.Namespace, folder: Path) -> tuple[dict[str, list[Result]], float]:
+def take_turns(method: str, options: argparse.Namespace, folder: Path) -> tuple[dict[str, list[Result]], Rate]:
     """Each trainer's rounds, and the matmul rate. TRL tries all of its shapes first, and then keeps its best."""
     results, rates = defaultdict(list), []
     shapes = {"sft": [(0, 0)], "trl": options.trl_shapes, "tunix": [(4, 1)]}
     for trainer in ["sft", *options.peers] * options.rounds:
         rates.append(measure_matmul_rate(options.dtype))
         tried = {shape: run(trainer, method, shape, options, folder) for shape in shapes[trainer]}
-        print(f"{method} {trainer}: {tried}, {rates[-1] / 1e9:.0f} GFLOP/s", file=sys.stderr)
+        print(f"{method} {trainer}: {tried}, {rates[-1]}", file=sys.stderr)
         shapes[trainer] = [max(tried, key=lambda shape: tried[shape].tokens_per_second)]
         results[trainer].append(tried[shapes[trainer][0]])
-    return results, statistics.median(rates)
+    return results, Rate(*map(statistics.median, zip(*rates, strict=True)))
 
 
 def cpu_name() -> str:
@@ -113,7 +122,7 @@ def cpu_name() -> str:
     return ", ".join([f"{os.cpu_count()} x {name}", *extensions])
 
 
-def print_table(method: str, results: dict[str, list[Result]], rate: float) -> None:
+def print_table(method: str, results: dict[str, list[Result]], rate: Rate) -> None:
     ours = results["sft"]
     for trainer, rounds in results.items():
         speed = statistics.median(result.tokens_per_second for result in rounds)
@@ -125,7 +134,7 @@ def print_table(method: str, results: dict[str, list[Result]], rate: float) -> N
             f"{speed:.0f}",
             f"{statistics.median(result.examples_per_second for result in rounds):.2f}",
             f"{statistics.median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})" if trainer != "sft" else "",
-            f"{speed * ours[0].flops_per_token / rate:.0%} of {rate / 1e9:.0f}" if trainer == "sft" else "",
+            ", ".join(f"{speed * ours[0].flops_per_token / x:.0%} of {x / 1e9:.0f}" for x in rate if trainer == "sft"),
             f"{max(result.peak_gib for result in rounds):.1f}",
             f"{rounds[0].first_step_seconds:.0f}",
             f"{statistics.median(warm):.0f}" if warm else "",
@@ -166,7 +175,7 @@ def main() -> None:
     options.model = Path(options.model).resolve()
 
     print(f"{cpu_name()}; {options.dtype}{f', and ours {options.our_dtype}' * bool(options.our_dtype)}\n")
-    rates = "Real tokens/s | Examples/s | Ours over it | Share of matmul GFLOP/s"
+    rates = "Real tokens/s | Examples/s | Ours over it | Share of matmul GFLOP/s: best, sustained"
     print(f"| Method | Trainer | {rates} | Peak GiB | First step: cold, s | Warm, s |\n{'|---' * 9}|")
     for method in options.methods:
         with tempfile.TemporaryDirectory() as folder:

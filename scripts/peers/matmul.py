@@ -1,6 +1,10 @@
-"""Prints the FLOP/s of the best large matrix product among XLA, PyTorch and NumPy. The argument is the dtype."""
+"""Prints the FLOP/s of the best large matrix product among XLA, PyTorch and NumPy. The argument is the dtype.
+
+A second figure is what that library keeps up for some seconds. It is lower where other machines share the cores.
+"""
 
 import functools
+import math
 import sys
 import timeit
 
@@ -9,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 import torch
 
-SIZE = 2048
+SIZE, SUSTAINED_SECONDS = 2048, 8
 
 
 def main() -> None:
@@ -18,7 +22,10 @@ def main() -> None:
     product = jax.jit(functools.partial(jnp.matmul, preferred_element_type=jnp.float32))
     runs = [lambda: product(ours, ours).block_until_ready(), lambda: theirs @ theirs]
     runs += [lambda: values @ values] * (dtype == "float32")
-    print(2 * SIZE**3 / min(min(timeit.repeat(run, number=1, repeat=8)) for run in runs))
+    seconds = {run: min(timeit.repeat(run, number=1, repeat=8)) for run in runs}
+    fastest = min(seconds, key=seconds.__getitem__)
+    count = math.ceil(SUSTAINED_SECONDS / seconds[fastest])
+    print(2 * SIZE**3 / seconds[fastest], 2 * SIZE**3 * count / timeit.timeit(fastest, number=count))
 
 
 if __name__ == "__main__":
