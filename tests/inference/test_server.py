@@ -122,8 +122,9 @@ def test_clients_at_once_get_the_answers_that_they_get_alone(ask):
 def test_a_full_queue_refuses_and_a_client_that_leaves_frees_its_slot(served, ask, monkeypatch, caplog, stream):
     (client, service), steps = served, queue.SimpleQueue()
     monkeypatch.setattr(Engine, "step", lambda self: steps.put(time.sleep(0.01)) or [])  # No reply ever ends.
-    places = service._model.engine.most_slots + app.MOST_WAITING
-    wait_until(lambda: service._free_places == places)
+    wait_until(lambda: service._free_places == service._model.engine.most_slots + app.MOST_WAITING)
+    places = 2 * 128 - 1  # One too few for both requests.
+    monkeypatch.setattr(service, "_free_places", places)
     body = json.dumps({"messages": ASK, "n": 128, "stream": stream})
     head = f"POST /v1/chat/completions HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(body)}\r\n\r\n"
     with socket.create_connection(("127.0.0.1", client.base_url.port)) as connection:
