@@ -45,13 +45,12 @@ def native_cached_attention(
     """As `cached_attention`, on one CPU. The parts' outputs are weighted by their shares of the softmax."""
     outputs, totals = [], []
     for part in parts:
-        (k, v), layer = part.state, 0
-        # The sequences that share a part are one row of queries to it.
-        by_row = functools.partial(_in_rows, len(k))
+        (k, v), layer, rows = part.state, 0, len(part.state[0])
         if part.stored and all(x.dtype == jnp.float32 and x.shape[-1] % TILE == 0 for x in part.state):
             (k, v), layer = part.stored
-        arrays = (_padded(x.astype(jnp.float32)) for x in (by_row(q), k, v))
-        tokens = by_row(_stacked(q_positions)), _stacked(part.token_positions)
+        # The sequences that share a part are one row of queries to it.
+        arrays = (_padded(x.astype(jnp.float32)) for x in (_in_rows(rows, q), k, v))
+        tokens = _in_rows(rows, _stacked(q_positions)), _stacked(part.token_positions)
         y, logsumexp = _run_forward(*arrays, *tokens, jnp.int32(layer), spec=spec)
         outputs.append(_in_rows(len(q), y)[..., : part.state[1].shape[-1]])
         totals.append(_in_rows(len(q), logsumexp))

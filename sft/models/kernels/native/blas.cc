@@ -20,7 +20,7 @@ constexpr int64_t kColumnsPerRow = 4, kLeastTileColumns = 48;
 // The library copies a value of either factor in the time of about this many multiplications.
 constexpr int64_t kPackingCost = 16;
 
-// As in decoding, and as in training.
+// A product of few rows, as in decoding, goes to OpenBLAS. For a tile of many, transposing the matrix pays.
 constexpr int64_t kFewRows = 64, kManyRows = 256;
 // Cores differ in speed, so the last tiles are cut into ever narrower ones. They are multiples of the library's panel,
 // and only a tile of this many multiplications is cut.
@@ -112,8 +112,9 @@ struct Product {
                             rows >= kManyRows && columns % 4 == 0 && k % 4 == 0;
     // The library copies a transposed right factor slowly, so for few rows it is given the product's transpose.
     const bool swaps = b.is_transposed && !transposes && 1 < rows && 4 * rows <= k;
-    const bool is_in_place = c_rows.empty() && !swaps;
+    const bool is_in_place = c_rows.empty() && !swaps, is_thin = m <= kFewRows;
     if (!is_in_place) result.resize(std::max<size_t>(result.size(), rows * columns));
+    float* const sums = is_in_place ? c + row * n + column : result.data();
     const int64_t step = b.is_bfloat16 || in_bfloat16 ? 4 * CeilDiv(k, 4 * CeilDiv(k, kMostTileDepth)) : k;
     for (int64_t done = 0; done < k; done += step) {
       const int64_t depth = std::min(step, k - done);
@@ -121,10 +122,8 @@ struct Product {
       const Factor right = transposes ? b.PlainPart(done, column, depth, columns, right_copy)
                                       : b.Part(done, column, depth, columns, in_bfloat16, right_copy);
       const float kept = done ? 1 : is_in_place * beta;
-      const auto multiply = [&](auto... arguments) { Multiply(arguments..., /*is_thin=*/m <= kFewRows); };
-      if (is_in_place) multiply(rows, columns, depth, left, right, kept, c + row * n + column, n);
-      else if (swaps) multiply(columns, rows, depth, right.Transposed(), left.Transposed(), kept, result.data(), rows);
-      else multiply(rows, columns, depth, left, right, kept, result.data(), columns);
+      if (swaps) Multiply(columns, rows, depth, right.Transposed(), left.Transposed(), kept, sums, rows, is_thin);
+      else Multiply(rows, columns, depth, left, right, kept, sums, is_in_place ? n : columns, is_thin);
     }
     for (int64_t i = 0; i < rows && !is_in_place; ++i) {
       float* to = c + (c_rows.empty() ? row + i : c_rows[row + i]) * n + column;
