@@ -32,7 +32,7 @@ TARGET inline void PairColumns(const float* from, int rows, int depth, int strid
 template <bool kAccumulate>
 TARGET void MultiplyInBfloat16(int rows, int depth, int columns, const float* a, int a_row, int a_column,
                                const float* b, float* c, int32_t* pairs) {
-  constexpr int kRows = 8;
+  constexpr int kRows = Sums::kRows;
   const int steps = (depth + 1) / 2;
   int32_t *b_pairs = pairs, *a_pairs = pairs + steps * columns;
   PairRows(b, depth, columns, columns, b_pairs);
@@ -44,28 +44,18 @@ TARGET void MultiplyInBfloat16(int rows, int depth, int columns, const float* a,
   }
   for (int row = 0; row < rows; row += kRows) {
     for (int column = 0; column < columns; column += 2 * kLanes) {
-      float* corner = c + row * columns + column;
-      Floats left[kRows], right[kRows];
-#pragma GCC unroll 8
-      for (int i = 0; i < kRows; ++i) {
-        left[i] = kAccumulate ? Load(corner + i * columns) : Floats{};
-        right[i] = kAccumulate ? Load(corner + i * columns + kLanes) : Floats{};
-      }
+      Sums sums(c + row * columns + column, columns, kAccumulate);
       const int32_t *from_a = a_pairs + row * a_row, *from_b = b_pairs + column;
       for (int t = 0; t < steps; ++t, from_a += a_column, from_b += columns) {
         const __m512bh b_left = (__m512bh)Load<Ints>(from_b), b_right = (__m512bh)Load<Ints>(from_b + kLanes);
 #pragma GCC unroll 8
         for (int i = 0; i < kRows; ++i) {
           const __m512bh pair = (__m512bh)_mm512_set1_epi32(from_a[i * a_row]);
-          left[i] = _mm512_dpbf16_ps(left[i], pair, b_left);
-          right[i] = _mm512_dpbf16_ps(right[i], pair, b_right);
+          sums.left[i] = _mm512_dpbf16_ps(sums.left[i], pair, b_left);
+          sums.right[i] = _mm512_dpbf16_ps(sums.right[i], pair, b_right);
         }
       }
-#pragma GCC unroll 8
-      for (int i = 0; i < kRows; ++i) {
-        Store(corner + i * columns, left[i]);
-        Store(corner + i * columns + kLanes, right[i]);
-      }
+      sums.WriteBack();
     }
   }
 }

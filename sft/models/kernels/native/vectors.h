@@ -51,35 +51,50 @@ TARGET inline void Transpose(const float* from, int rows, int columns, float* to
   }
 }
 
+// The sums of a product that stay in registers: kRows rows of two vectors each.
+struct Sums {
+  static constexpr int kRows = kLanes == 16 ? 8 : 4;
+
+  // They begin as the values at `corner` if `accumulates`, and otherwise as zeros.
+  TARGET Sums(float* corner, int stride, bool accumulates) : corner(corner), stride(stride) {
+#pragma GCC unroll 8
+    for (int i = 0; i < kRows; ++i) {
+      left[i] = accumulates ? Load(corner + i * stride) : Floats{};
+      right[i] = accumulates ? Load(corner + i * stride + kLanes) : Floats{};
+    }
+  }
+
+  TARGET void WriteBack() const {
+#pragma GCC unroll 8
+    for (int i = 0; i < kRows; ++i) {
+      Store(corner + i * stride, left[i]);
+      Store(corner + i * stride + kLanes, right[i]);
+    }
+  }
+
+  float* corner;
+  int stride;
+  Floats left[kRows], right[kRows];
+};
+
 // c = a b, or c += a b. Element (i, t) of a is a[i * a_row + t * a_column]; b and c are dense and `columns` wide.
-// `rows` is rounded up to kRows, for which the buffers have room.
+// `rows` is rounded up to Sums::kRows, for which the buffers have room.
 template <bool kAccumulate>
 TARGET void Multiply(int rows, int depth, int columns, const float* a, int a_row, int a_column, const float* b,
                      float* c) {
-  constexpr int kRows = kLanes == 16 ? 8 : 4;
-  for (int row = 0; row < rows; row += kRows) {
+  for (int row = 0; row < rows; row += Sums::kRows) {
     for (int column = 0; column < columns; column += 2 * kLanes) {
-      float* corner = c + row * columns + column;
-      Floats left[kRows], right[kRows];
-#pragma GCC unroll 8
-      for (int i = 0; i < kRows; ++i) {
-        left[i] = kAccumulate ? Load(corner + i * columns) : Floats{};
-        right[i] = kAccumulate ? Load(corner + i * columns + kLanes) : Floats{};
-      }
+      Sums sums(c + row * columns + column, columns, kAccumulate);
       const float *from_a = a + row * a_row, *from_b = b + column;
       for (int t = 0; t < depth; ++t, from_a += a_column, from_b += columns) {
         Floats b_left = Load(from_b), b_right = Load(from_b + kLanes);
 #pragma GCC unroll 8
-        for (int i = 0; i < kRows; ++i) {
-          left[i] += from_a[i * a_row] * b_left;
-          right[i] += from_a[i * a_row] * b_right;
+        for (int i = 0; i < Sums::kRows; ++i) {
+          sums.left[i] += from_a[i * a_row] * b_left;
+          sums.right[i] += from_a[i * a_row] * b_right;
         }
       }
-#pragma GCC unroll 8
-      for (int i = 0; i < kRows; ++i) {
-        Store(corner + i * columns, left[i]);
-        Store(corner + i * columns + kLanes, right[i]);
-      }
+      sums.WriteBack();
     }
   }
 }
