@@ -279,16 +279,18 @@ def _loop(
         return by_token, d_hidden, d_table
 
     dtypes = [jnp.float32, *([jnp.int32, jnp.float32] if with_greedy else []), *([jnp.float32] if mix else [])]
-    # Each shard keeps its own sums, so that devices exchange them once, after the loop.
+    # Each shard keeps its own sums, so that devices exchange them once, after the loop. BLAS has one shard, and with
+    # the table's own shape its sums need no buffer besides the gradient's.
+    partial_sums = () if by_blas else (1, 1) if is_spread else hidden.shape[:2]
     start = (
         [jnp.zeros(targets.shape, dtype) for dtype in dtypes],
         jnp.zeros_like(hidden) if want_hidden else None,
-        jnp.zeros((*((1, 1) if is_spread else hidden.shape[:2]), *table.shape), jnp.float32) if want_table else None,
+        jnp.zeros((*partial_sums, *table.shape), jnp.float32) if want_table else None,
     )
     chunks = -(-jnp.where(weights != 0, jnp.arange(targets.shape[2]) + 1, 0).max() // chunk)
     by_token, d_hidden, d_table = loop_up_to(chunks, targets.shape[2] // chunk, add_chunk, start, LOOP_LENGTHS)
     if want_table:
-        d_table = constrain(d_table.sum(axis=(0, 1)), "vocab", "embed").astype(table.dtype)
+        d_table = constrain(d_table.sum(axis=range(len(partial_sums))), "vocab", "embed").astype(table.dtype)
     return by_token, d_hidden, d_table
 
 

@@ -17,16 +17,23 @@ constexpr int64_t kMostThreads = 64, kLeastThreadWork = 1 << 15;
 constexpr int64_t kMostTileColumns = 1024, kMostTileDepth = 2048;
 // With few rows, a tile has few columns, so that its part of the matrix stays cached from converting to multiplying.
 constexpr int64_t kColumnsPerRow = 4, kLeastTileColumns = 48;
+// A tile's width is a whole number of the widest vectors.
+constexpr int64_t kVectorColumns = 16;
 // The library copies a value of either factor in the time of about this many multiplications.
 constexpr int64_t kPackingCost = 16;
 
-// A product of few rows, as in decoding, goes to OpenBLAS. For a tile of many, transposing the matrix pays.
-constexpr int64_t kFewRows = 64, kManyRows = 256;
+// A product of few rows, as in decoding, goes to OpenBLAS.
+constexpr int64_t kFewRows = 64;
+// For many rows, oneDNN is up to a tenth faster if a transposed matrix is copied to plain blocks that fit the L2 cache.
+constexpr int64_t kManyRows = 256, kBlockColumns = 192, kBlockDepth = 384;
 // Cores differ in speed, so the last tiles are cut into ever narrower ones. They are multiples of the library's panel,
 // and only a tile of this many multiplications is cut.
 constexpr int64_t kPanelColumns = 48, kLeastCutWork = 1 << 25;
 
 int64_t CeilDiv(int64_t a, int64_t b) { return (a + b - 1) / b; }
+
+// The least multiple of `unit` of which so many `parts` cover `size`.
+int64_t PartSize(int64_t size, int64_t parts, int64_t unit) { return unit * CeilDiv(size, unit * parts); }
 
 // The rows of an array that a product takes: all up to the last needed one, or only the needed ones if those are few.
 struct Rows {
@@ -69,14 +76,20 @@ struct Product {
   std::vector<char> a_copy, b_copy;
   std::vector<Tile> tiles;
 
+  // Whether b is copied to plain blocks, whose sides must be multiples of 4.
+  bool transposes() const {
+    return b.is_transposed && !in_bfloat16 && onednn.of_float32 && m >= kManyRows && n % 4 == 0 && k % 4 == 0;
+  }
+
   // Chooses the tiles with which `threads` finish soonest.
   void ChooseTiles(int64_t threads) {
-    const int64_t fewest = CeilDiv(n, std::clamp(kColumnsPerRow * m, kLeastTileColumns, kMostTileColumns));
-    const int64_t copies = b.is_bfloat16 == in_bfloat16 ? 1 : 2;
+    const int64_t most_columns = transposes() ? kBlockColumns : kMostTileColumns;
+    const int64_t fewest = CeilDiv(n, std::clamp(kColumnsPerRow * m, kLeastTileColumns, most_columns));
+    const int64_t copies = b.is_bfloat16 == in_bfloat16 && !transposes() ? 1 : 2;
     int64_t least_cost = INT64_MAX, tile_rows = m, tile_columns = n;
     for (int64_t down = 1; down <= std::min(threads, CeilDiv(m, kPackingCost)); ++down) {
       for (int64_t across = fewest; across < fewest + threads; ++across) {
-        const int64_t rows = CeilDiv(m, down), columns = CeilDiv(n, across);
+        const int64_t rows = CeilDiv(m, down), columns = PartSize(n, across, kVectorColumns);
         const int64_t tile_cost = rows * columns + kPackingCost * (rows + copies * columns);
         const int64_t cost = CeilDiv(down * across, threads) * tile_cost;
         if (cost < least_cost) least_cost = cost, tile_rows = rows, tile_columns = columns;
@@ -107,20 +120,18 @@ struct Product {
   void RunTile(int64_t tile) const {
     thread_local std::vector<float> left_copy, right_copy, result;
     const auto [row, rows, column, columns] = tiles[tile];
-    // oneDNN multiplies many rows faster by a plain matrix, and one that has to be widened is transposed on the way.
-    const bool transposes = b.is_transposed && b.is_bfloat16 && !in_bfloat16 && onednn.of_float32 &&
-                            rows >= kManyRows && columns % 4 == 0 && k % 4 == 0;
     // The library copies a transposed right factor slowly, so for few rows it is given the product's transpose.
-    const bool swaps = b.is_transposed && !transposes && 1 < rows && 4 * rows <= k;
+    const bool swaps = b.is_transposed && !transposes() && 1 < rows && 4 * rows <= k;
     const bool is_in_place = c_rows.empty() && !swaps, is_thin = m <= kFewRows;
     if (!is_in_place) result.resize(std::max<size_t>(result.size(), rows * columns));
     float* const sums = is_in_place ? c + row * n + column : result.data();
-    const int64_t step = b.is_bfloat16 || in_bfloat16 ? 4 * CeilDiv(k, 4 * CeilDiv(k, kMostTileDepth)) : k;
+    const int64_t most_depth = transposes() ? kBlockDepth : b.is_bfloat16 || in_bfloat16 ? kMostTileDepth : k;
+    const int64_t step = PartSize(k, CeilDiv(k, most_depth), 4);
     for (int64_t done = 0; done < k; done += step) {
       const int64_t depth = std::min(step, k - done);
       const Factor left = a.Part(row, done, rows, depth, in_bfloat16, left_copy);
-      const Factor right = transposes ? b.PlainPart(done, column, depth, columns, right_copy)
-                                      : b.Part(done, column, depth, columns, in_bfloat16, right_copy);
+      const Factor right = transposes() ? b.PlainPart(done, column, depth, columns, right_copy)
+                                        : b.Part(done, column, depth, columns, in_bfloat16, right_copy);
       const float kept = done ? 1 : is_in_place * beta;
       if (swaps) Multiply(columns, rows, depth, right.Transposed(), left.Transposed(), kept, sums, rows, is_thin);
       else Multiply(rows, columns, depth, left, right, kept, sums, is_in_place ? n : columns, is_thin);

@@ -86,8 +86,9 @@ SFT_WIDEST_VECTORS void Narrow(const void* from, void* to, int64_t count, uint32
   }
 }
 
-// [rows, columns] of bfloat16 with rows `stride` apart, to a dense [columns, rows]. Both sizes are multiples of 4.
-void WidenTransposed(const uint16_t* from, int64_t rows, int64_t columns, int64_t stride, float* to) {
+// [rows, columns] with rows `stride` apart, to a dense float32 [columns, rows]. Both sizes are multiples of 4.
+template <typename Element>
+void CopyTransposed(const Element* from, int64_t rows, int64_t columns, int64_t stride, float* to) {
   constexpr int64_t kLine = 16;  // So many rows fill a cache line of the result.
   for (int64_t first = 0; first < rows; first += kLine) {
     for (int64_t j = 0; j < columns; j += 4) {
@@ -123,10 +124,12 @@ struct Factor {
     return {converted, columns, is_transposed, in_bfloat16};
   }
 
-  // Such a part of a transposed bfloat16 factor, as a plain float32 matrix in `copy`. Its sizes are multiples of 4.
+  // Such a part of a transposed factor, as a plain float32 matrix in `copy`. Its sizes are multiples of 4.
   Factor PlainPart(int64_t row, int64_t column, int64_t rows, int64_t columns, std::vector<float>& copy) const {
     copy.resize(std::max<size_t>(copy.size(), rows * columns));
-    WidenTransposed(static_cast<const uint16_t*>(data) + column * stride + row, columns, rows, stride, copy.data());
+    const int64_t first = column * stride + row;
+    if (is_bfloat16) CopyTransposed(static_cast<const uint16_t*>(data) + first, columns, rows, stride, copy.data());
+    else CopyTransposed(static_cast<const float*>(data) + first, columns, rows, stride, copy.data());
     return {copy.data(), columns, false};
   }
 };
