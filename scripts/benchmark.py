@@ -100,8 +100,8 @@ def run(trainer: str, method: str, shape: tuple[int, int], options: argparse.Nam
     return Result(ends[0], peak, token_rate, example_rate, flops_per_token)
 
 
-def take_turns(method: str, options: argparse.Namespace, folder: Path) -> tuple[dict[str, list[Result]], Rate]:
-    """Each trainer's rounds, and the matmul rate. TRL tries all of its shapes first, and then keeps its best."""
+def take_turns(method: str, options: argparse.Namespace, folder: Path) -> tuple[dict[str, list[Result]], list[Rate]]:
+    """Each trainer's rounds, and the matmul rates. TRL tries all of its shapes first, and then keeps its best."""
     results, rates = defaultdict(list), []
     shapes = {"sft": [(0, 0)], "trl": options.trl_shapes, "tunix": [(4, 1)]}
     for trainer in ["sft", *options.peers] * options.rounds:
@@ -110,7 +110,14 @@ def take_turns(method: str, options: argparse.Namespace, folder: Path) -> tuple[
         print(f"{method} {trainer}: {tried}, {rates[-1]}", file=sys.stderr)
         shapes[trainer] = [max(tried, key=lambda shape: tried[shape].tokens_per_second)]
         results[trainer].append(tried[shapes[trainer][0]])
-    return results, Rate(*map(statistics.median, zip(*rates, strict=True)))
+    return results, rates
+
+
+def describe_shares(ours: list[Result], rates: list[Rate]) -> str:
+    """Our FLOP/s over the highest reading. Other work on the host only slows a round, so the best is the quietest."""
+    best, sustained = max(rate.best for rate in rates), statistics.median(rate.sustained for rate in rates)
+    shares = [result.tokens_per_second * result.flops_per_token / best for result in ours]
+    return f"{max(shares):.1%}, {statistics.median(shares):.1%} of {best / 1e9:.0f} ({sustained / 1e9:.0f} sustained)"
 
 
 def cpu_name() -> str:
@@ -122,7 +129,7 @@ def cpu_name() -> str:
     return ", ".join([f"{os.cpu_count()} x {name}", *extensions])
 
 
-def print_table(method: str, results: dict[str, list[Result]], rate: Rate) -> None:
+def print_table(method: str, results: dict[str, list[Result]], rates: list[Rate]) -> None:
     ours = results["sft"]
     for trainer, rounds in results.items():
         speed = statistics.median(result.tokens_per_second for result in rounds)
@@ -134,7 +141,7 @@ def print_table(method: str, results: dict[str, list[Result]], rate: Rate) -> No
             f"{speed:.0f}",
             f"{statistics.median(result.examples_per_second for result in rounds):.2f}",
             f"{statistics.median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})" if trainer != "sft" else "",
-            ", ".join(f"{speed * ours[0].flops_per_token / x:.0%} of {x / 1e9:.0f}" for x in rate if trainer == "sft"),
+            describe_shares(ours, rates) if trainer == "sft" else "",
             f"{max(result.peak_gib for result in rounds):.1f}",
             f"{rounds[0].first_step_seconds:.0f}",
             f"{statistics.median(warm):.0f}" if warm else "",
@@ -175,7 +182,7 @@ def main() -> None:
     options.model = Path(options.model).resolve()
 
     print(f"{cpu_name()}; {options.dtype}{f', and ours {options.our_dtype}' * bool(options.our_dtype)}\n")
-    rates = "Real tokens/s | Examples/s | Ours over it | Share of matmul GFLOP/s: best, sustained"
+    rates = "Real tokens/s | Examples/s | Ours over it | Share of matmul GFLOP/s: best round, median"
     print(f"| Method | Trainer | {rates} | Peak GiB | First step: cold, s | Warm, s |\n{'|---' * 9}|")
     for method in options.methods:
         with tempfile.TemporaryDirectory() as folder:
